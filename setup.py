@@ -1,0 +1,47 @@
+"""Builds the C++ kernels. Everything else about the package is in pyproject.toml."""
+
+import os
+import platform
+import runpy
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+SOURCES = Path("kernels/cpu/csrc")
+EXTENSION = runpy.run_path("kernels/cpu/extension.py")
+
+# Contraction would let the compiler fuse a product in one tile size and not in another, and so change the bits.
+FLAGS = ["-std=c++20", "-O2", "-g0", "-ffp-contract=off", "-fno-fast-math", "-fno-math-errno", "-fno-strict-aliasing"]
+FLAGS += ["-fvisibility=hidden", "-pthread", "-Wno-psabi"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni", "-mavx512bf16"]
+X86_FLAGS = {"avx2": AVX2, "avx512_bf16": AVX512}
+
+
+def sources() -> list[str]:
+    x86 = platform.machine().lower() in ("x86_64", "amd64")
+    paths = [*sorted(SOURCES.glob("isa/*.cpp")), *sorted(SOURCES.glob("*.cpp"))]
+    return [str(path) for path in paths if x86 or path.stem not in X86_FLAGS]
+
+
+class BuildKernels(build_ext):
+    """Compiles the files side by side, each with the flags of its own instruction set."""
+
+    def build_extension(self, extension: Extension) -> None:
+        def compile_file(source: str) -> str:
+            flags = FLAGS + X86_FLAGS.get(Path(source).stem, [])
+            return self.compiler.compile([source], self.build_temp, extension.define_macros, extra_postargs=flags)[0]
+
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            objects = list(threads.map(compile_file, extension.sources))
+        target = self.get_ext_fullpath(extension.name)
+        self.compiler.link_shared_object(objects, target, extra_postargs=["-pthread"], target_lang="c++")
+
+
+digest = ("FORERUN_DIGEST", f'"{EXTENSION["source_digest"]()}"')
+setup(
+    ext_modules=[Extension(EXTENSION["NAME"], sources(), define_macros=[digest])],
+    cmdclass={"build_ext": BuildKernels},
+)
