@@ -1,0 +1,1 @@
+"""Batch-invariant kernels: one protocol and its back ends. Internal."""

@@ -1,0 +1,69 @@
+#include "backend.h"
+
+#include <algorithm>
+#include <chrono>
+#include <stdexcept>
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+namespace forerun {
+namespace {
+
+const KernelSet& kernels_named(const std::string& name) {
+  for (const InstructionSet& set : instruction_sets()) {
+    if (set.name == name) return *set.kernels;
+  }
+  throw std::invalid_argument("this processor cannot run the " + name + " kernels");
+}
+
+}  // namespace
+
+std::vector<InstructionSet> instruction_sets() {
+  std::vector<InstructionSet> sets;
+#ifdef __x86_64__
+  unsigned eax, ebx, ecx, edx;
+  bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (avx2 && avx512 && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bf16")) {
+    sets.push_back({"avx512_bf16", &avx512_bf16_kernels});
+  }
+  if (avx2) sets.push_back({"avx2", &avx2_kernels});
+#endif
+  sets.push_back({"portable", &portable_kernels});
+  return sets;
+}
+
+Backend::Backend(const std::string& instruction_set, int threads)
+    : kernels(kernels_named(instruction_set)), pool(threads) {}
+
+Owned<Matrix> Backend::new_matrix(Format format, Index outputs, Index inputs, Index group_size) {
+  Matrix matrix = kernels.lay_out(format, outputs, inputs, group_size);
+  Pages pages = (group_size ? quantized_ : dense_).take(matrix.bytes);
+  matrix.data = pages.data();
+  return {matrix, std::move(pages)};
+}
+
+Owned<Cache> Backend::new_cache(Cache shape) const {
+  Pages pages(kernels.cache_bytes(shape));
+  shape.data = pages.data();
+  return {shape, std::move(pages)};
+}
+
+double Backend::read_bandwidth(Index bytes) {
+  Pages pages(bytes);
+  // Untouched pages would all be the same page of zeros.
+  std::fill_n(pages.data(), bytes, 1);
+  double best = 0;
+  for (int pass = 0; pass < 9; ++pass) {
+    auto start = std::chrono::steady_clock::now();
+    kernels.read(pages.data(), bytes, 1 << pass % 3, pool);
+    best = std::max(best, bytes / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  }
+  return best;
+}
+
+}  // namespace forerun

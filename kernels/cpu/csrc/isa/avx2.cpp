@@ -1,0 +1,67 @@
+// AVX2 with FMA and F16C: 16 registers of 8 lanes.
+#include <immintrin.h>
+
+#define FORERUN_LANES 8
+#include "../simd/vector.h"
+
+namespace forerun {
+namespace {
+
+constexpr int kPanelVectors = 3;
+constexpr int kDenseTileRows = 4;
+constexpr int kQuantizedTileRows = 3;
+constexpr int kTileQueries = 3;
+
+FORERUN_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+FORERUN_INLINE unsigned set_lanes(Ints mask) { return _mm256_movemask_ps(__m256(mask)); }
+FORERUN_INLINE Floats widen_half(Halves bits) { return _mm256_cvtph_ps(__m128i(bits)); }
+FORERUN_INLINE Halves narrow_half(Floats x) { return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+// The mask stays in memory, since a full tile leaves no register for it.
+FORERUN_INLINE Words upper_halves(Words x) {
+  static constexpr Words kMask = Words{} + 0xFFFF0000;
+  asm("vpand %1, %0, %0" : "+x"(x) : "m"(kMask));
+  return x;
+}
+
+FORERUN_INLINE Floats widen_bytes(const uint8_t* bytes) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(bytes))));
+}
+
+FORERUN_INLINE Ints add_neighbours(__m256i shorts) { return Ints(_mm256_madd_epi16(shorts, _mm256_set1_epi16(1))); }
+
+template <int Bits>
+struct CodeDot;
+
+// Two products of 255 and 127 would saturate 16 bits, so the codes are centred and their signs moved across.
+template <>
+struct CodeDot<8> {
+  static constexpr int kOffset = 128;
+
+  static FORERUN_INLINE Ints add(Ints sum, Words codes, uint32_t inputs) {
+    __m256i centred = __m256i(codes ^ 0x80808080);
+    __m256i signed_inputs = _mm256_sign_epi8(_mm256_set1_epi32(inputs), centred);
+    return sum + add_neighbours(_mm256_maddubs_epi16(_mm256_abs_epi8(centred), signed_inputs));
+  }
+
+  static FORERUN_INLINE Ints total(Ints sum) { return sum; }
+};
+
+// A strip puts 16 products of at most 15 * 127 in each 16-bit half, which holds them.
+template <>
+struct CodeDot<4> {
+  static constexpr int kOffset = 0;
+
+  static FORERUN_INLINE Ints add(Ints sum, Words codes, uint32_t inputs) {
+    return Ints(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(codes), _mm256_set1_epi32(inputs))));
+  }
+
+  static FORERUN_INLINE Ints total(Ints sum) { return add_neighbours(__m256i(sum)); }
+};
+
+}  // namespace
+}  // namespace forerun
+
+#include "../simd/kernel_set.h"
+
+const forerun::KernelSet forerun::avx2_kernels = forerun::kKernelSet;

@@ -1,0 +1,82 @@
+#include "program.h"
+
+#include <stdexcept>
+#include <string>
+
+namespace forerun {
+namespace {
+
+void check_indices(const char* what, const int32_t* indices, Index count, Index limit) {
+  for (Index i = 0; i < count; ++i) {
+    if (indices[i] >= 0 && indices[i] < limit) continue;
+    throw std::out_of_range(std::string(what) + " " + std::to_string(indices[i]) + " is outside the range from 0 to " +
+                            std::to_string(limit - 1));
+  }
+}
+
+// With `history`, a row uses every block up to its own.
+void check_rows(const Rows& rows, Index count, const Cache& cache, bool history) {
+  check_indices("sequence", rows.sequences, count, rows.table_count);
+  check_indices("position", rows.positions, count, rows.table_width * cache.block_size);
+  for (Index row = 0; row < count; ++row) {
+    bool covered_by_next = row + 1 < count && rows.sequences[row + 1] == rows.sequences[row] &&
+                           rows.positions[row + 1] >= rows.positions[row];
+    Index last = rows.positions[row] / cache.block_size, first = history && !covered_by_next ? 0 : last;
+    check_indices("block", rows.tables + rows.sequences[row] * rows.table_width + first, last - first + 1,
+                  cache.blocks);
+  }
+}
+
+struct Runner {
+  const KernelSet& kernels;
+  Threads& threads;
+
+  void operator()(const RmsNorm& op) const { kernels.rms_norm(op, threads); }
+  void operator()(const Linear& op) const { kernels.linear(op, threads); }
+  void operator()(const Swiglu& op) const { kernels.swiglu(op, threads); }
+  void operator()(const AddUp& op) const { add_up(op); }
+  void operator()(const Gather& op) const { gather(op); }
+
+  void operator()(const Embed& op) const {
+    check_indices("token", op.tokens, op.out.rows, op.table.outputs);
+    kernels.embed(op, threads);
+  }
+
+  void operator()(const Rotate& op) const {
+    check_indices("position", op.positions, op.x.rows, op.cos_sin.rows);
+    kernels.rotate(op, threads);
+  }
+
+  void operator()(const Store& op) const {
+    check_rows(op.rows, op.keys.rows, op.cache, false);
+    kernels.store(op, threads);
+  }
+
+  void operator()(const Attend& op) const {
+    check_rows(op.rows, op.queries.rows, op.cache, true);
+    kernels.attend(op, threads);
+  }
+
+  void operator()(const TakeRows& op) const {
+    check_indices("row", op.index, op.out.rows, op.x.rows);
+    kernels.take_rows(op, threads);
+  }
+};
+
+const Matrix* matrix_after(const Program& program, size_t at) {
+  while (++at < program.size()) {
+    if (const Linear* linear = std::get_if<Linear>(&program[at])) return &linear->matrix;
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+void run(const Program& program, const KernelSet& kernels, Pool& pool) {
+  for (size_t at = 0; at < program.size(); ++at) {
+    pool.expect(matrix_after(program, at));
+    std::visit(Runner{kernels, pool}, program[at]);
+  }
+}
+
+}  // namespace forerun

@@ -1,0 +1,43 @@
+// The kernels, built from what the including file has defined:
+//
+//   kPanelVectors, kDenseTileRows, kQuantizedTileRows, kTileQueries     register tiles
+//   fma, set_lanes, widen_half, narrow_half, upper_halves, widen_bytes  vector primitives
+//   CodeDot<Bits>   `add` multiplies each lane's four codes, less kOffset, by four signed bytes, and `total` turns
+//                   one strip of such additions into a sum for each lane
+#pragma once
+
+#include "attention.h"
+#include "bandwidth.h"
+#include "linear.h"
+#include "logits.h"
+#include "packing.h"
+#include "quantize.h"
+#include "rowwise.h"
+
+namespace forerun {
+namespace {
+
+constexpr KernelSet kKernelSet = {
+    .lay_out = lay_out,
+    .pack = pack,
+    .quantize = quantize,
+    .cache_bytes = cache_bytes,
+    .embed = embed,
+    .rms_norm = rms_norm,
+    .linear = linear,
+    .rotate = rotate,
+    .store = store,
+    .attend = attend,
+    .swiglu = swiglu,
+    .take_rows = take_rows,
+    .largest = largest,
+    .adjust = adjust,
+    .class_maxima = class_maxima,
+    .mass = mass,
+    .collect = collect,
+    .contenders = contenders,
+    .read = read,
+};
+
+}  // namespace
+}  // namespace forerun

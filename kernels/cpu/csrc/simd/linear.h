@@ -1,0 +1,138 @@
+// Matrix products. Each output is one chain of additions in the order of its inputs: tasks, tiles and stretches
+// only decide when the chain is continued.
+#pragma once
+
+#include "formats.h"
+
+namespace forerun {
+namespace {
+
+// A band of rows stays in the L2 cache while every panel passes by.
+constexpr Index kBandRows = 96;
+// A stretch of a panel stays in the L1 cache while every tile of a band's rows passes by.
+constexpr Index kStretchBytes = 16 << 10;
+constexpr Index kPrefetchBytes = 8 << 10;
+
+// Some whole groups of a panel, and the inputs that they multiply.
+template <class W>
+struct Stretch {
+  const char* weights;
+  Index strips, group_strips;
+  const typename W::Input* inputs;  // [strips][rows]
+  Index rows;
+  bool first;
+};
+
+template <class W, int R>
+__attribute__((noinline)) void multiply_tile(const Stretch<W>& stretch, Index row, Floats (*saved)[kPanelVectors],
+                                             Prefetcher& prefetcher) {
+  Sums<R> sums;
+  FORERUN_UNROLL
+  for (int r = 0; r < R; ++r) {
+    FORERUN_UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = stretch.first ? Floats{} : saved[r][v];
+  }
+  Prefetcher ahead = prefetcher;
+  const char *weights = stretch.weights, *header = nullptr;
+  const typename W::Input* inputs = stretch.inputs + row;
+  for (Index left = stretch.strips, left_in_group = 0; left > 0; --left, --left_in_group) {
+    if (W::kHeaderBytes > 0 && left_in_group == 0) {
+      ahead.after_reading<W::kHeaderBytes>();
+      header = weights;
+      weights += W::kHeaderBytes;
+      left_in_group = stretch.group_strips;
+    }
+    if (2 * R > W::kTileRows) prefetch<R * sizeof *inputs>(uintptr_t(inputs + R));
+    W::template multiply<R>(header, weights, inputs, sums, ahead);
+    weights += W::kStripBytes;
+    inputs += stretch.rows;
+  }
+  prefetcher = ahead;
+  FORERUN_UNROLL
+  for (int r = 0; r < R; ++r) {
+    FORERUN_UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) saved[r][v] = sums[r][v];
+  }
+}
+
+template <class W>
+void multiply_panel(const Panel<W>& panel, const typename W::Input* inputs, Index rows, Sums<kBandRows>& sums) {
+  Pieces tiles(rows, W::kTileRows);
+  Prefetcher prefetcher(tiles.count);
+  bool reused = tiles.count > 1;
+  Index groups = reused ? max<Index>(1, kStretchBytes / panel.group_bytes()) : panel.groups();
+  Index distance = kPrefetchBytes + (reused ? groups * panel.group_bytes() : 0);
+  for (Index group = 0; group * panel.group_strips < panel.strips; group += groups) {
+    Index strip = group * panel.group_strips;
+    Index strips = min(groups * panel.group_strips, panel.strips - strip);
+    Stretch<W> stretch{panel.header(group), strips, panel.group_strips, inputs + strip * rows, rows, group == 0};
+    Prefetcher ahead = prefetcher.at(stretch.weights + distance);
+    for (Index tile = 0; tile < tiles.count; ++tile) {
+      Index row = tiles.begin(tile);
+      with_constant<W::kTileRows>(tiles.size(tile),
+                                  [&]<int R> { multiply_tile<W, R>(stretch, row, sums + row, ahead); });
+    }
+  }
+}
+
+void write_panel(const Linear& op, Index panel, Index first_row, Index rows, const Sums<kBandRows>& sums) {
+  const float* bias = bias_of(op.matrix, panel);
+  Index width = min<Index>(kPanel, op.out.width - panel * kPanel);
+  for (Index r = 0; r < rows; ++r) {
+    float* out = op.out.data + (first_row + r) * op.out.stride + panel * kPanel;
+    for (Index column = 0; column < width; column += kLanes) {
+      Floats result = sums[r][column / kLanes] + load(bias + column);
+      save(out + column, op.add ? load(out + column, width - column) + result : result, width - column);
+    }
+  }
+}
+
+// Writes one row of x in the form that W multiplies, a strip every `stride` inputs.
+template <class W>
+void prepare_row(const float* x, Index width, typename W::Input* inputs, Index stride) {
+  for (Index column = 0; column < width; column += kStrip, inputs += stride) {
+    Floats strip[kStripVectors];
+    FORERUN_UNROLL
+    for (int v = 0; v < kStripVectors; ++v) strip[v] = load(x + column + v * kLanes, width - column - v * kLanes);
+    W::prepare(strip, *inputs);
+  }
+}
+
+// The same, for the columns of x that `order` names.
+template <class W>
+void gather_row(const float* x, const int32_t* order, Index width, typename W::Input* inputs, Index stride) {
+  for (Index column = 0; column < width; column += kStrip, inputs += stride) {
+    float gathered[kStrip] = {};
+    for (Index i = 0; i < min<Index>(kStrip, width - column); ++i) gathered[i] = x[order[column + i]];
+    prepare_row<W>(gathered, kStrip, inputs, stride);
+  }
+}
+
+template <class W>
+void linear_in(const Linear& op, Threads& threads) {
+  using Input = typename W::Input;
+  Index strips = ceil_div(op.matrix.inputs, kStrip);
+  Pieces bands(op.x.rows, kBandRows);
+  auto* inputs = reinterpret_cast<Input*>(threads.shared_scratch(op.x.rows * strips * sizeof(Input)));
+  for_each(threads, op.x.rows, op.x.width, [&](Index row) {
+    Index band = 0;
+    while (bands.begin(band + 1) <= row) ++band;
+    Input* first = inputs + bands.begin(band) * strips + (row - bands.begin(band));
+    const float* x = op.x.data + row * op.x.stride;
+    if (op.order) return gather_row<W>(x, op.order, op.matrix.inputs, first, bands.size(band));
+    prepare_row<W>(x, op.x.width, first, bands.size(band));
+  });
+  in_parallel(threads, bands.count * op.matrix.panels, [&op, inputs, strips, bands](Index task, int) {
+    Index band = task / op.matrix.panels, panel = task % op.matrix.panels;
+    Sums<kBandRows> sums;
+    multiply_panel(Panel<W>(op.matrix, panel), inputs + bands.begin(band) * strips, bands.size(band), sums);
+    write_panel(op, panel, bands.begin(band), bands.size(band), sums);
+  });
+}
+
+void linear(const Linear& op, Threads& threads) {
+  if (op.x.rows > 0) with_format(op.matrix.format, [&]<class W>(W) { linear_in<W>(op, threads); });
+}
+
+}  // namespace
+}  // namespace forerun

@@ -1,0 +1,93 @@
+// Getting weights into panels, and rows out of them. A new matrix's memory is all zeros.
+#pragma once
+
+#include "formats.h"
+
+namespace forerun {
+namespace {
+
+Matrix lay_out(Format format, Index outputs, Index inputs, Index group_size) {
+  Matrix matrix{format, outputs, inputs, group_size ? group_size : kStrip, ceil_div(outputs, kPanel), 0, 0, nullptr};
+  with_format(format, [&]<class W>(W) {
+    matrix.panel_bytes =
+        ceil_div(inputs, matrix.group_size) * W::kHeaderBytes + ceil_div(inputs, kStrip) * W::kStripBytes;
+  });
+  matrix.bytes = matrix.panels * (matrix.panel_bytes + kPanel * sizeof(float));
+  return matrix;
+}
+
+// Calls copy(strip, the output's place in the panel, its first element in row-major weights, elements).
+template <class W, class Copy>
+void for_each_run(const Matrix& matrix, Index index, Copy copy) {
+  Panel<W> panel(matrix, index);
+  int width = min<Index>(kPanel, matrix.outputs - index * kPanel);
+  for (Index strip = 0; strip < panel.strips; ++strip) {
+    char* target = panel.strip(strip);
+    int count = min<Index>(kStrip, matrix.inputs - strip * kStrip);
+    for (int column = 0; column < width; ++column) {
+      Index start = (index * kPanel + column) * matrix.inputs + strip * kStrip;
+      // A constant count lets the compiler unroll the copy.
+      count == kStrip ? copy(target, column, start, kStrip) : copy(target, column, start, count);
+    }
+  }
+}
+
+template <class T>
+void pack_panel(Dense<T>, const Unpacked& source, const Matrix& matrix, Index index) {
+  for_each_run<Dense<T>>(matrix, index, [&](char* strip, int column, Index start, int count) {
+    const T* weights = static_cast<const T*>(source.weights) + start;
+    T* target =
+        reinterpret_cast<T*>(strip) + Dense<T>::pair_start(0, column / kLanes) + pair_offset<T>(column % kLanes, 0);
+    FORERUN_UNROLL
+    for (int input = 0; input < count; ++input) {
+      target[Dense<T>::pair_start(input, 0) + pair_offset<T>(0, input % 2)] = weights[input];
+    }
+  });
+}
+
+template <int Bits>
+void pack_panel(Quantized<Bits>, const Unpacked& source, const Matrix& matrix, Index index) {
+  using W = Quantized<Bits>;
+  for_each_run<W>(matrix, index, [&](char* strip, int column, Index start, int count) {
+    const uint8_t* codes = static_cast<const uint8_t*>(source.weights) + start;
+    for (int input = 0; input < count; ++input) {
+      char* word = strip + W::word_start(input, 0) + column * sizeof(uint32_t);
+      word[W::shift(input) / 8] |= codes[input] << W::shift(input) % 8;
+    }
+  });
+  Panel<W> panel(matrix, index);
+  for (Index column = 0; column < min<Index>(kPanel, matrix.outputs - index * kPanel); ++column) {
+    for (Index group = 0, at = (index * kPanel + column) * panel.groups(); group < panel.groups(); ++group, ++at) {
+      save(panel.header(group) + W::scales_start(0) + column * sizeof(uint16_t), source.scales[at]);
+      save(panel.header(group) + W::zeros_start(0) + column, source.zeros[at]);
+    }
+  }
+}
+
+void pack(const Unpacked& source, const Matrix& matrix, Threads& threads) {
+  with_format(matrix.format, [&](auto format) {
+    in_parallel(threads, matrix.panels, [&](Index panel, int) { pack_panel(format, source, matrix, panel); });
+  });
+  if (source.bias) memcpy(bias_of(matrix, 0), source.bias, matrix.outputs * sizeof(float));
+}
+
+template <class W>
+void unpack_row(const Matrix& table, Index row, float* out) {
+  Panel<W> panel(table, row / kPanel);
+  int vector = row % kPanel / kLanes, lane = row % kLanes;
+  for (Index strip = 0; strip < panel.strips; ++strip, out += kStrip) {
+    const char *header = panel.header(strip / panel.group_strips), *weights = panel.strip(strip);
+    int count = min<Index>(kStrip, table.inputs - strip * kStrip);
+    for (int input = 0; input < count; ++input) out[input] = W::weights(header, weights, input, vector)[lane];
+  }
+}
+
+void embed(const Embed& op, Threads& threads) {
+  with_format(op.table.format, [&]<class W>(W) {
+    for_each(threads, op.out.rows, op.out.width * kLanes,
+             [&](Index row) { unpack_row<W>(op.table, op.tokens[row], op.out.data + row * op.out.stride); });
+  });
+}
+
+}  // namespace
+}  // namespace forerun

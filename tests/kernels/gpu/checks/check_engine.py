@@ -1,0 +1,84 @@
+"""A worker on the Triton kernels, started as the server starts it."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from engine.config import Config, SpeculativeConfig
+from engine.local import LocalEngine
+from engine.model.resolve import resolve
+from engine.protocol import Request, Sampling, Stopping
+from engine.worker.startup import start_worker
+from tests.support.models import write_tiny_model
+
+SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+WIDE = {"hidden_size": 896, "intermediate_size": 2432, "num_attention_heads": 7, "num_key_value_heads": 1}
+SAMPLINGS = Sampling(temperature=0.0), Sampling(temperature=0.8, top_p=0.9, repetition_penalty=1.1, seed=5)
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory, on_gpu):
+    shape = WIDE if on_gpu else SMALL
+    folder = write_tiny_model(tmp_path_factory.mktemp("model"), dtype="bfloat16", max_position_embeddings=1024, **shape)
+    return Config(
+        str(folder),
+        kernels="triton",
+        max_model_len=1024 if on_gpu else 32,
+        speculative_config=SpeculativeConfig("none"),
+    )
+
+
+@pytest.fixture(scope="module")
+def requests(on_gpu):
+    rng = random.Random(0)
+    lengths, tokens = ([700, 250, 129, *range(1, 40, 3)], 24) if on_gpu else ([3, 2], 4)
+    stopping = Stopping(max_tokens=tokens, ignore_eos=True)
+    return [
+        Request(str(index), tuple(rng.choices(range(3, 300), k=length)), SAMPLINGS[index % 2], stopping, logprobs=2)
+        for index, length in enumerate(lengths)
+    ]
+
+
+@pytest.fixture(scope="module")
+def plain(config, requests):
+    """The oracle: each request alone, with speculation and graphs off."""
+    engine = start(config, enforce_eager=True, num_gpu_blocks_override=128)
+    return {request.id: answers(engine.run([request]))[request.id] for request in requests}
+
+
+def start(config, **settings):
+    return LocalEngine(start_worker(resolve(replace(config, **settings))))
+
+
+def answers(outputs):
+    """Each request's tokens, each with its logprobs."""
+    assert {each[-1].finish.reason for each in outputs.values()} == {"length"}
+    return {
+        id: [pair for output in each for pair in zip(output.tokens, output.logprobs, strict=True)]
+        for id, each in outputs.items()
+    }
+
+
+def test_the_first_token_has_nearly_the_references_logprob(config, requests, plain):
+    request = requests[-1]
+    token, logprobs = plain[request.id][0]
+    scoring = replace(request, prompt=(*request.prompt, token), stopping=Stopping(max_tokens=1), score_prompt=True)
+    outputs = start(config, kernels="reference").run([scoring])[request.id]
+    expected = [each for output in outputs for each in output.prompt_logprobs][-1]
+    assert logprobs[0] == pytest.approx(expected[0], abs=0.1)
+
+
+@pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
+@pytest.mark.parametrize("method", ["self", "draft_model"])
+def test_drafts_batches_and_graphs_change_no_bit(config, requests, plain, on_gpu, method, eager):
+    if not on_gpu and eager != (method == "self"):
+        pytest.skip("the interpreter has no graphs")
+    model = config.model if method == "draft_model" else None
+    speculation = SpeculativeConfig(method, model, num_speculative_tokens=3, adaptive=False)
+    settings = {"block_size": 5, "max_num_batched_tokens": 100, "num_gpu_blocks_override": 210} if eager else {}
+    outputs = start(
+        config, speculative_config=speculation, enforce_eager=eager, gpu_memory_utilization=0.3, **settings
+    ).run(requests)
+    assert answers(outputs) == plain
+    assert sum(output.accepted for each in outputs.values() for output in each) > 0

@@ -1,0 +1,56 @@
+"""Checks that need a GPU, or the interpreter from the process's start. `python -m benchmarks.gpu` runs them."""
+
+import pytest
+import torch
+from torch import Tensor
+
+from kernels.protocol import Rows
+from kernels.reference import ReferenceKernels
+from kernels.select import load_kernels
+
+
+class Mirrored:
+    """Runs a back end on device copies of host tensors, strides and surroundings included, and copies them back."""
+
+    def __init__(self, kernels):
+        self._kernels = kernels
+
+    def __getattr__(self, name):
+        def call(*arguments, **options):
+            copies = {}
+            result = getattr(self._kernels, name)(*(self._mirror(each, copies) for each in arguments), **options)
+            for original, copy in copies.values():
+                original.copy_(copy)
+            return result
+
+        return getattr(self._kernels, name) if name == "pack" else call
+
+    def _mirror(self, argument, copies):
+        if isinstance(argument, Rows):
+            return Rows(*(self._mirror(part, copies) for part in argument))
+        if not isinstance(argument, Tensor):
+            return argument
+        base = argument if argument._base is None else argument._base
+        _, copy = copies.setdefault(id(base), (base, base.to(self._kernels.device, copy=True)))
+        return copy.as_strided(argument.shape, argument.stride(), argument.storage_offset())
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def kernels():
+    return Mirrored(load_kernels("triton"))
+
+
+@pytest.fixture(scope="session")
+def reference():
+    return ReferenceKernels()
+
+
+@pytest.fixture(scope="session")
+def on_gpu():
+    """A GPU has time for more cases."""
+    return load_kernels("triton").device.type == "cuda"

@@ -1,0 +1,75 @@
+import pytest
+import torch
+
+from tests.support.kernels import FLOATS, Paged, same_bits
+
+
+def causal_attention(queries, keys, values, head_dim, window=0):
+    heads = (part.double().view(len(part), -1, head_dim).transpose(0, 1) for part in (queries, keys, values))
+    seen = torch.ones(len(keys), len(keys), dtype=torch.bool).tril().triu(1 - (window or len(keys)))
+    out = torch.nn.functional.scaled_dot_product_attention(*heads, seen, enable_gqa=True)
+    return out.transpose(0, 1).flatten(1)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "block_size"),
+    [(1, 1, 2, 1), (9, 3, 64, 16), (2, 2, 80, 7), (4, 2, 22, 48), (50, 1, 8, 8), (2, 1, 128, 32)],
+)
+def test_attend_is_causal_attention_over_the_rounded_cache(kernels, dtype, heads, kv_heads, head_dim, block_size):
+    lengths = [1, 70, 300]
+    queries = [torch.randn(length, heads * head_dim) * 2 for length in lengths]
+    keys, values = ([torch.randn(length, kv_heads * head_dim) for length in lengths] for _ in range(2))
+    spans = [(2, 250, 263), (0, 0, 1), (1, 0, 70)]
+    out = Paged(kernels, keys, values, block_size, kv_heads, dtype).attend(queries, spans)
+    expected = [
+        causal_attention(queries[sequence], keys[sequence].to(dtype), values[sequence].to(dtype), head_dim)[start:end]
+        for sequence, start, end in spans
+    ]
+    torch.testing.assert_close(out.double(), torch.cat(expected), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_a_later_rows_nan_never_reaches_an_earlier_row(kernels, dtype):
+    queries, keys, values = torch.randn(3, 24, 32)
+    keys[21:], values[21:] = torch.nan, torch.nan
+    out = Paged(kernels, [keys], [values], 16, 1, dtype).attend([queries], [(0, 0, 24)])
+    assert out[:21].isfinite().all()
+    assert out[21:].isnan().all()
+
+
+@pytest.mark.parametrize("window", [1, 3, 64, 101])
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "block_size"), [(1, 1, 96, 16), (6, 2, 80, 7)])
+def test_a_row_sees_only_its_window(kernels, window, heads, kv_heads, head_dim, block_size):
+    queries, (keys, values) = torch.randn(240, heads * head_dim) * 2, torch.randn(2, 240, kv_heads * head_dim)
+    paged = Paged(kernels, [keys], [values], block_size, kv_heads, torch.bfloat16)
+    expected = causal_attention(queries, keys.bfloat16(), values.bfloat16(), head_dim, window)
+    torch.testing.assert_close(paged.attend([queries], [(0, 0, 240)], window).double(), expected, rtol=0, atol=1e-5)
+
+
+def test_a_window_that_holds_the_context_changes_no_bit(kernels):
+    queries, keys, values = torch.randn(3, 70, 16)
+    paged, spans = Paged(kernels, [keys], [values], 16, 1, torch.float16), [(0, 0, 70)]
+    assert same_bits(paged.attend([queries], spans, 70), paged.attend([queries], spans))
+
+
+def test_a_nan_reaches_only_the_rows_whose_window_holds_it(kernels):
+    queries, keys, values = torch.randn(3, 90, 32)
+    keys[66], values[66] = torch.nan, torch.nan
+    out = Paged(kernels, [keys], [values], 16, 1, torch.float32).attend([queries], [(0, 0, 90)], 5)
+    assert out.isnan().any(dim=1).nonzero().flatten().tolist() == [66, 67, 68, 69, 70]
+
+
+def test_huge_scores_pick_the_best_key(kernels):
+    keys, values = torch.eye(16), torch.randn(16, 16)
+    out = Paged(kernels, [keys], [values], 16, 1, torch.float32).attend([keys * 1e6], [(0, 0, 16)])
+    assert torch.equal(out, values)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_store_rounds_to_nearest_even(kernels, dtype):
+    ties = 1 + torch.arange(64) * torch.finfo(dtype).eps / 2
+    values = torch.cat([ties, -ties, torch.randn(2000) * torch.logspace(-9, 4, 2000)])[None]
+    zeros = torch.zeros_like(values)
+    out = Paged(kernels, [zeros], [values], 1, 1, dtype).attend([zeros], [(0, 0, 1)])
+    assert torch.equal(out, values.to(dtype).float())

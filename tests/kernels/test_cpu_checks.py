@@ -1,0 +1,111 @@
+"""A wrong call is an exception, never a stray read or write."""
+
+import numpy as np
+import pytest
+import torch
+from torch import zeros
+
+from kernels.cpu import CpuKernels, extension
+from kernels.protocol import Quantized, Rows
+from kernels.sampling import SampleRow, SampleRule
+from tests.support.backends import CPU_NAMES, back_end
+from tests.support.kernels import ints
+
+cpu = back_end(CPU_NAMES[0])
+matrix = cpu.pack(zeros(6, 8))
+cache = cpu.new_cache(2, 4, 1, 8, torch.float32)
+
+
+def place(position=0, sequence=0, table=(0, 1)):
+    return Rows(ints([position]), ints([sequence]), ints([table]))
+
+
+def four_bit(code=0, groups=1, order=None):
+    return Quantized(torch.full((2, 32), code).byte(), zeros(2, groups).half(), zeros(2, 1).byte(), 4, 32, order)
+
+
+def sample(rule, **row):
+    return cpu.sample(zeros(1, 40), [SampleRow(rule, 0, **row)])
+
+
+MALFORMED = {
+    "x has shape": lambda: cpu.linear(zeros(1, 7), matrix, zeros(1, 6)),
+    "out has shape": lambda: cpu.linear(zeros(2, 8), matrix, zeros(1, 6)),
+    "x is torch.float16": lambda: cpu.linear(zeros(1, 8).half(), matrix, zeros(1, 6)),
+    "on meta": lambda: cpu.linear(zeros(1, 8, device="meta"), matrix, zeros(1, 6)),
+    "columns of x": lambda: cpu.linear(zeros(8, 2).T, matrix, zeros(2, 6)),
+    "tokens is torch.int64": lambda: cpu.embed(matrix, torch.tensor([0]), zeros(1, 8)),
+    "index is not contiguous": lambda: cpu.take_rows(zeros(2, 8), ints([0] * 4)[::2], zeros(2, 8)),
+    "weight has shape": lambda: cpu.rms_norm(zeros(1, 8), zeros(7), 1e-5, zeros(1, 8)),
+    "gate_up has shape": lambda: cpu.swiglu(zeros(1, 8), zeros(1, 8)),
+    "whole heads": lambda: cpu.rotate(zeros(1, 6), ints([0]), zeros(1, 4)),
+    "values has shape": lambda: cpu.store(zeros(1, 8), zeros(1, 4), cache, place()),
+    "positions has shape": lambda: cpu.store(zeros(2, 8), zeros(2, 8), cache, place()),
+    "whole groups": lambda: cpu.attend(zeros(1, 12), cache, place(), zeros(1, 12)),
+    "window must": lambda: cpu.attend(zeros(1, 8), cache, place(), zeros(1, 8), window=-1),
+    "whole heads of 3": lambda: cpu.norm_heads(zeros(1, 8), zeros(3), 1e-5),
+    "order has shape": lambda: cpu.pack(four_bit(order=ints(range(31)))),
+    "negative input": lambda: cpu.pack(four_bit(order=ints(range(-1, 31)))),
+    "cannot have an order": lambda: cpu.embed(cpu.pack(four_bit(order=ints(range(32)))), ints([0]), zeros(1, 32)),
+    "bias has shape": lambda: cpu.pack(zeros(6, 8), zeros(5)),
+    "not torch.float64": lambda: cpu.pack(zeros(6, 8).double()),
+    "weight is empty": lambda: cpu.pack(zeros(6, 0)),
+    "do not fit in 4 bits": lambda: cpu.pack(four_bit(code=16)),
+    "scales has shape": lambda: cpu.pack(four_bit(groups=2)),
+    "quantized already": lambda: cpu.quantize(cpu.pack(four_bit()), 4, 32),
+    "4 or 8 bits": lambda: cpu.quantize(matrix, 3, 32),
+    "multiple of 32": lambda: cpu.quantize(matrix, 4, 48),
+    "heads of 7": lambda: cpu.new_cache(1, 1, 1, 7, torch.float32),
+    "vocabulary of 41": lambda: sample(SampleRule(41)),
+    "temperature must": lambda: sample(SampleRule(40, temperature=np.nan)),
+    "top_p and min_p": lambda: sample(SampleRule(40, top_p=np.nan)),
+    "mask must be 2": lambda: sample(SampleRule(40), mask=np.zeros(1, np.int32)),
+    "bias must be": lambda: sample(SampleRule(40, bias=np.zeros(40))),
+    "not 'sse9'": lambda: CpuKernels(isa="sse9"),
+    "threads must": lambda: CpuKernels(threads=0),
+}
+
+OUT_OF_RANGE = {
+    "token 6": lambda: cpu.embed(matrix, ints([6]), zeros(1, 8)),
+    "row -1": lambda: cpu.take_rows(zeros(2, 8), ints([-1]), zeros(1, 8)),
+    "position 3": lambda: cpu.rotate(zeros(1, 8), ints([3]), zeros(3, 4)),
+    "position 8": lambda: cpu.store(zeros(1, 8), zeros(1, 8), cache, place(position=8)),
+    "sequence 1": lambda: cpu.store(zeros(1, 8), zeros(1, 8), cache, place(sequence=1)),
+    "block 2": lambda: cpu.store(zeros(1, 8), zeros(1, 8), cache, place(position=4, table=(0, 2))),
+    "block -1": lambda: cpu.attend(zeros(1, 8), cache, place(position=4, table=(-1, 0)), zeros(1, 8)),
+    "pending token": lambda: sample(SampleRule(40, history=np.zeros(40, np.int32)), pending=[40]),
+    "given token": lambda: sample(SampleRule(40), given=40),
+}
+
+
+@pytest.mark.parametrize("message", MALFORMED)
+def test_a_malformed_argument_is_named(message):
+    with pytest.raises(ValueError, match=message):
+        MALFORMED[message]()
+
+
+@pytest.mark.parametrize("message", OUT_OF_RANGE)
+def test_an_index_out_of_range_is_named(message):
+    with pytest.raises(IndexError, match=message):
+        OUT_OF_RANGE[message]()
+
+
+@pytest.mark.skipif(len(CPU_NAMES) == 1, reason="this processor runs only the portable kernels")
+def test_a_matrix_packed_for_another_instruction_set_is_refused():
+    with pytest.raises(ValueError, match="laid out for"):
+        back_end("portable").linear(zeros(1, 8), matrix, zeros(1, 6))
+
+
+def test_an_empty_batch_does_nothing():
+    nowhere = Rows(ints([]), ints([]), ints([[0]]))
+    cpu.linear(zeros(0, 8), matrix, zeros(0, 6))
+    cpu.store(zeros(0, 8), zeros(0, 8), cache, nowhere)
+    cpu.attend(zeros(0, 8), cache, nowhere, zeros(0, 8))
+    assert cpu.sample(zeros(0, 8), []) == []
+
+
+def test_an_extension_built_from_other_sources_is_refused(monkeypatch, tmp_path):
+    (tmp_path / "newer.cpp").write_text("int newer;")
+    monkeypatch.setattr(extension, "SOURCES", tmp_path)
+    with pytest.raises(ImportError, match="built from other sources"):
+        CpuKernels()

@@ -1,0 +1,144 @@
+"""Live servers for tests, each on a private Ray, started by the commands that users type."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sysconfig
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from deployments.private_ray import private_environment, private_folder
+
+SCRIPTS = Path(sysconfig.get_path("scripts"))
+START_SECONDS = 400  # generous, for a machine that is busy with something else
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_until(condition, seconds=60):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.1)
+    return value
+
+
+def parse_samples(page):
+    return [sample for family in text_string_to_metric_families(page) for sample in family.samples]
+
+
+def total(samples, name, **labels):
+    """The sum of the series that have this name, whatever its prefix, and these labels."""
+    return sum(s.value for s in samples if s.name.partition(":")[2] == name and labels.items() <= s.labels.items())
+
+
+class Server:
+    def __init__(self, process, port, log):
+        self.process = process
+        self.url = f"http://127.0.0.1:{port}"
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, http_client=self.http)
+        self._log = log
+        self._seen = set()
+
+    @property
+    def output(self):
+        return self._log.read_text(errors="replace")
+
+    def health(self):
+        """The status of /health, or None if nothing listens."""
+        with contextlib.suppress(httpx.TransportError):
+            return self.http.get("/health").status_code
+
+    def wait_ready(self):
+        def ready():
+            assert self.process.poll() is None, self.output
+            self.processes()
+            time.sleep(0.4)
+            return self.health() == 200
+
+        wait_until(ready, START_SECONDS)
+        return self
+
+    def wait_exit(self):
+        wait_until(lambda: (self.processes(), self.process.poll())[1] is not None, START_SECONDS)
+        return self.process.returncode
+
+    def samples(self):
+        return parse_samples(self.http.get("/metrics").text)
+
+    def metric(self, name, **labels):
+        return total(self.samples(), name, **labels)
+
+    def processes(self):
+        """All that were ever seen below the command and still run, orphans included."""
+        if self.process.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self._seen.update(psutil.Process(self.process.pid).children(recursive=True))
+        return [process for process in self._seen if _title(process)]
+
+    def process_titled(self, part):
+        (process,) = [process for process in self.processes() if part in _title(process)]
+        return process
+
+    def kill(self):
+        processes = self.processes()
+        self.process.kill()
+        self.process.wait()
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.http.close()
+
+
+@contextlib.contextmanager
+def forerun_serve(*words, port=None, cwd=None):
+    """Yields at once; `wait_ready` or `wait_exit` comes next."""
+    port = port or free_port()
+    with _started([SCRIPTS / "forerun", "serve", *words, f"--port={port}"], port, cwd, {}) as server:
+        yield server
+
+
+@contextlib.contextmanager
+def serve_run(*words, port, cwd=None):
+    """`serve run` would start a Ray that is open to the network, so it gets the environment of a private one."""
+    command = [SCRIPTS / "serve", "run", "--address=local", *words]
+    with private_folder() as folder, _started(command, port, cwd, private_environment(folder)) as server:
+        yield server
+
+
+@contextlib.contextmanager
+def _started(command, port, cwd, variables):
+    environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"} | variables
+    environment["CUDA_VISIBLE_DEVICES"] = ""
+    with tempfile.NamedTemporaryFile(suffix=".log") as log:
+        process = subprocess.Popen(command, cwd=cwd, env=environment, stdout=log, stderr=log, process_group=0)
+        server = Server(process, port, Path(log.name))
+        try:
+            yield server
+        finally:
+            if process.poll() is None and not variables:
+                process.terminate()  # `forerun serve` removes its folder
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(30)
+            print(server.output)  # pytest shows it beside a failure
+            server.kill()
+
+
+def _title(process):
+    """Empty for a process that has ended."""
+    try:
+        return " ".join(process.cmdline()) if process.is_running() else ""
+    except psutil.Error:
+        return ""
