@@ -1,0 +1,86 @@
+"""The one typed configuration. A field is a flag, with dashes for underscores."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
+KernelsName = Literal["auto", "cpu", "triton", "reference"]
+
+
+def _setting(default: T, help: str, minimum: float | None = None, maximum: float | None = None) -> T:
+    return field(default=default, metadata={"help": help, "minimum": minimum, "maximum": maximum})
+
+
+@dataclass(frozen=True)
+class SpeculativeConfig:
+    method: Literal["auto", "none", "ngram", "suffix", "draft_model", "self", "eagle3"] = _setting(
+        "auto", "Where drafts come from. `auto` combines every source at hand."
+    )
+    model: str | None = _setting(
+        None, "A draft model with the target's tokenizer, or an EAGLE-3 head: a hub name or a folder."
+    )
+    draft_tensor_parallel_size: int | None = _setting(
+        None, "Ranks that run the draft model: 1, or as many as run the target, which is the default.", 1
+    )
+    num_speculative_tokens: int = _setting(64, "The longest draft. A ceiling: unused room costs nothing.", 0)
+    adaptive: bool = _setting(True, "If false, draft up to the ceiling whatever it costs.")
+    prompt_lookup_min: int = _setting(1, "The shortest match that lookup drafts from.", 1)
+    prompt_lookup_max: int = _setting(32, "Lookup treats longer matches as this long.", 1)
+    disable_by_batch_size: int | None = _setting(None, "Draft nothing while more requests than this run.", 1)
+    max_model_len: int | None = _setting(None, "The draft model rests in contexts longer than this.", 1)
+    quantization: Literal["auto", "none", "int8", "int4"] = _setting(
+        "auto", "What the draft is rounded to at load. `auto` is int8 for a draft model and int4 for `self`."
+    )
+
+
+@dataclass(frozen=True)
+class Config:
+    model: str = field(metadata={"help": "The model to serve: a hub name or a folder."})
+    tokenizer: str | None = _setting(None, "Take the tokenizer from this hub name or folder instead.")
+    revision: str | None = _setting(None, "The model's branch, tag or commit on the hub. A folder has none.")
+    download_dir: str | None = _setting(None, "Where downloads are kept. Default: the Hugging Face cache.")
+    dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = _setting(
+        "auto", "The type of the weights and the KV cache. `auto` is the checkpoint's."
+    )
+    quantization: str | None = _setting(
+        None, "`gptq` or `awq`. The checkpoint tells its own format, and this must agree with it."
+    )
+    load_format: Literal["auto", "dummy"] = _setting("auto", "`dummy` makes random weights, for benchmarks.")
+    max_model_len: int | None = _setting(None, "Most tokens of prompt and answer. Default: the model's.", 2)
+    rope_scaling: dict[str, Any] | None = _setting(
+        None, "JSON that replaces the model's RoPE scaling: `yarn`, `longrope`, `llama3` or `linear`."
+    )
+    hf_overrides: dict[str, Any] | None = _setting(None, "JSON that overrides keys of the model's config.json.")
+    chat_template: str | None = _setting(None, "A Jinja chat template, or a file that holds one.")
+    generation_config: str = _setting(
+        "auto", "Sampling defaults: `auto` (the model's), `vllm` (neutral), or a folder with generation_config.json."
+    )
+    seed: int | None = _setting(None, "Seeds the seeds that unseeded requests are given.")
+
+    served_model_name: tuple[str, ...] = _setting((), "The names that requests may use. Default: the model's.")
+    disable_log_requests: bool = _setting(False, "Do not log a line for each request that ends.")
+    max_log_len: int = _setting(0, "How many of the prompt's token ids that line shows.", 0)
+
+    max_num_seqs: int = _setting(64, "Most requests that run at once.", 1)
+    max_num_batched_tokens: int = _setting(2048, "Most rows in one step.", 1)
+    enable_prefix_caching: bool = _setting(True, "Reuse the KV of prompts' common beginnings.")
+    block_size: int = _setting(16, "Tokens in a block of the KV cache.", 1)
+
+    tensor_parallel_size: int = _setting(1, "Ranks in a replica. Each holds a shard of the model.", 1)
+
+    gpu_memory_utilization: float = _setting(
+        0.9, "The share of a GPU's memory to use. The KV cache gets what the rest leaves of it.", 0.01, 1
+    )
+    kv_cache_memory_bytes: int | None = _setting(None, "The KV cache's size. Default: from the free memory.", 1)
+    num_gpu_blocks_override: int | None = _setting(None, "The KV cache's size in blocks, on any device.", 1)
+
+    speculative_config: SpeculativeConfig = field(
+        default=SpeculativeConfig(), metadata={"help": "JSON that sets up speculation."}
+    )
+
+    kernels: KernelsName = _setting(
+        "auto", "The back end. `auto` is `triton` on a GPU and `cpu` without one. `reference` is slow, for tests."
+    )
+    enforce_eager: bool = _setting(False, "On a GPU, launch each kernel by itself instead of replaying CUDA graphs.")
+    step_timeout: float = _setting(120.0, "Seconds after which a step counts as hung.", 1)
+    metrics_prefix: str = _setting("forerun", "What metric names start with, before a colon.")

@@ -1,0 +1,13 @@
+"""Errors whose message is meant for the user."""
+
+
+class StartupError(Exception):
+    """The server cannot start. The message is one plain sentence that names the cause."""
+
+
+class RequestError(Exception):
+    """One request cannot be served as it stands. `param` names the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param

@@ -1,0 +1,1 @@
+"""Regular languages: patterns, their intersections and complements, and their rules in a grammar."""

@@ -1,0 +1,105 @@
+"""What a request asks of its output, before it is compiled.
+
+Every kind of constraint is held as one *structure*: a format of xgrammar's structural tags, such as
+`{"type": "regex", "pattern": "a+"}`. So constraints compose, as tools and `response_format` do. The functions here
+run on the router's event loop and check only shape and size; the rest is checked when the spec is compiled.
+"""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from engine.errors import RequestError
+from engine.grammar.ebnf import literal
+
+MAX_BYTES = 1 << 20
+
+Structure = dict[str, Any]
+"""Any node may carry `param`, the request field to blame for a fault inside it."""
+
+
+@dataclass(frozen=True)
+class GrammarSpec:
+    source: str  # the structure, as JSON
+    param: str | None  # the request field to blame
+
+    @cached_property
+    def key(self) -> str:
+        return hashlib.sha256(self.source.encode()).hexdigest()
+
+    def as_part(self) -> Structure:
+        """The structure, to be placed inside a larger one."""
+        return {**json.loads(self.source), "param": self.param}
+
+
+def from_structure(structure: Structure, param: str | None) -> GrammarSpec:
+    try:
+        source = json.dumps(structure, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        size = len(source.encode())
+    except RecursionError:
+        raise RequestError("The schema or grammar is nested too deeply.", param) from None
+    except ValueError:
+        raise RequestError("The schema or grammar holds NaN, an infinity or a lone surrogate.", param) from None
+    if size > MAX_BYTES:
+        raise RequestError(f"The schema or grammar takes {size} bytes, and the limit is 1 MiB.", param)
+    return GrammarSpec(source, param)
+
+
+def from_json_schema(schema: dict[str, Any] | str | bool, param: str | None) -> GrammarSpec:
+    """A schema may also come as JSON text."""
+    parsed = _parse(schema, "schema", param)
+    if not isinstance(parsed, dict | bool):
+        raise RequestError("A JSON schema must be an object or a boolean.", param)
+    return from_structure({"type": "json_schema", "json_schema": parsed}, param)
+
+
+def any_json_object(param: str | None) -> GrammarSpec:
+    return from_json_schema({"type": "object"}, param)
+
+
+def from_regex(text: str, param: str | None) -> GrammarSpec:
+    return from_structure({"type": "regex", "pattern": text}, param)
+
+
+def from_choice(strings: Sequence[str], param: str | None) -> GrammarSpec:
+    if isinstance(strings, str) or not strings or not all(isinstance(string, str) for string in strings):
+        raise RequestError("A choice must be a list of at least one string.", param)
+    return from_ebnf("root ::= " + " | ".join(map(literal, strings)), param)
+
+
+def from_ebnf(text: str, param: str | None) -> GrammarSpec:
+    if not text.strip():
+        raise RequestError("The grammar is empty.", param)
+    return from_structure({"type": "grammar", "grammar": text}, param)
+
+
+def from_structural_tag(tag: dict[str, Any] | str, param: str | None) -> GrammarSpec:
+    """Takes `{"format": ...}`, or the older `{"structures": [{"begin", "schema", "end"}], "triggers": [...]}`."""
+    match _parse(tag, "structural tag", param):
+        case {"format": dict(structure)}:
+            return from_structure(structure, param)
+        case {"structures": list(structures), "triggers": list(triggers)}:
+            tags = [_legacy_tag(structure, param) for structure in structures]
+            return from_structure({"type": "triggered_tags", "triggers": triggers, "tags": tags}, param)
+    raise RequestError("A structural tag needs either `format`, or `structures` and `triggers`.", param)
+
+
+def _legacy_tag(structure: object, param: str | None) -> Structure:
+    match structure:
+        case {"begin": str(begin), "schema": schema, "end": str(end)}:
+            return {"type": "tag", "begin": begin, "content": from_json_schema(schema, param).as_part(), "end": end}
+    raise RequestError("Each of a structural tag's `structures` needs `begin`, `schema` and `end`.", param)
+
+
+def _parse(value: object, noun: str, param: str | None) -> object:
+    if not isinstance(value, str):
+        return value
+    if len(value) > MAX_BYTES:
+        raise RequestError(f"The {noun} takes {len(value)} characters, and the limit is 1 MiB.", param)
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"The {noun} is not valid JSON: {error}.", param) from None

@@ -1,0 +1,35 @@
+"""Drafts copied from the request's own tokens (`ngram`), and from earlier answers too (`suffix`)."""
+
+from engine.proposers.copier import Copier
+from engine.proposers.index import NgramIndex
+from engine.proposers.interface import Context, Guesser
+from engine.proposers.memory import AnswerMemory
+from engine.protocol import ProposerName
+
+_INDEXED_AT_ONCE = 8192  # tokens, so that a long prompt does not hold up a step
+
+
+class LookupProposer:
+    name: ProposerName = "lookup"
+
+    def __init__(self, shortest: int, longest: int, remember_answers: bool) -> None:
+        self._shortest = shortest
+        self._longest = longest
+        self._memory = AnswerMemory(shortest, longest) if remember_answers else None
+
+    def begin(self, context: Context) -> Guesser:
+        own = NgramIndex(context.tokens, self._shortest, self._longest)
+        key = AnswerMemory.key(context.request.cache_salt)
+
+        def indexes() -> list[NgramIndex]:
+            own.update(_INDEXED_AT_ONCE)
+            return [own, *self._memory.pages(key)] if self._memory else [own]
+
+        return Copier(context, indexes, self._shortest, self._longest)
+
+    def end(self, context: Context) -> None:
+        prompt_length = len(context.request.prompt)
+        if self._memory and len(context.tokens) > prompt_length:
+            # The prompt's end comes along, so that the answer's first tokens can be found too.
+            answer = context.tokens[max(0, prompt_length - self._longest) :]
+            self._memory.remember(AnswerMemory.key(context.request.cache_salt), answer)

@@ -1,0 +1,155 @@
+"""The messages between router, scheduler and worker: plain, typed and immutable.
+
+A request has tokens *known* (its prompt and what was committed) and tokens *computed* (those with valid KV).
+A step closes the gap. The worker owns the tokens and the scheduler only grants room, which is why the
+scheduler can plan a step before it has seen the result of the one before.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+ProposerName = Literal["prediction", "grammar", "lookup", "model"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    seed: int = 0
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class Stopping:
+    max_tokens: int  # at least 1; the worker also stops at the context's limit
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    token_ids: tuple[int, ...] = ()
+    strings: tuple[str, ...] = ()  # none is empty
+    include_stop: bool = False  # keep the stop string, or the stop token's text
+    skip_special_tokens: bool = True  # special tokens add no bytes to the text
+
+
+@dataclass(frozen=True)
+class Grammar:
+    key: str  # equal keys mean equal grammars
+    serialized: str
+
+
+@dataclass(frozen=True)
+class Request:
+    """One choice of one prompt, validated by the router."""
+
+    id: str
+    prompt: tuple[int, ...]  # at least one token, and fewer than `max_model_len`
+    sampling: Sampling
+    stopping: Stopping
+    logprobs: int | None = None  # report logprobs, with this many alternatives
+    score_prompt: bool = False  # report them for the prompt too, which then cannot come from the prefix cache
+    grammar: Grammar | None = None
+    prediction: str | None = None
+    max_draft_tokens: int | None = None  # this request's ceiling; 0 turns speculation off
+    cache_salt: str = ""
+    priority: int = 0  # lower goes first
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What a worker that has started tells its scheduler."""
+
+    blocks: int  # enough for one request of `max_model_len` tokens, whose last token needs no slot
+    block_size: int
+    max_model_len: int
+    max_sequences: int
+    token_budget: int  # rows a step: prompt chunks, last tokens and drafts
+    first_room: int  # room for drafts until a request's first `Output` says otherwise
+    prefix_caching: bool
+
+
+class Start(NamedTuple):
+    """A request begins to run, or resumes after a preemption, on shared blocks from the prefix cache.
+
+    They cover fewer tokens than are known, so that the last one is computed privately.
+    """
+
+    request_id: str
+    cached_blocks: tuple[int, ...]
+
+
+class Grant(NamedTuple):
+    """In this step the request may compute positions below `limit`, which its blocks cover.
+
+    Its block table becomes `table[:kept_blocks] + new_blocks`; new blocks are private and hold nothing yet.
+    With more than one token left to compute, the worker computes up to `limit` or the last known token, and
+    drafts nothing. With one left, the rest of the room may take a draft. The worker ignores a grant for a
+    request that has ended, and only updates the table if `limit` is not past what is computed.
+    """
+
+    request_id: str
+    limit: int
+    kept_blocks: int
+    new_blocks: tuple[int, ...] = ()
+
+
+class Step(NamedTuple):
+    """What changed since the step before. Steps run in numbered order, and fields apply in this order.
+
+    A preempted request needs no word: it gets no grant until its next `Start`, and the worker keeps its tokens.
+    """
+
+    number: int
+    departures: tuple[str, ...] = ()  # aborted; a request that ended by itself is already gone
+    arrivals: tuple[Request, ...] = ()  # once each, with the first `Start`
+    starts: tuple[Start, ...] = ()
+    grants: tuple[Grant, ...] = ()
+    draft_budget: int = 0  # rows left for drafts
+
+
+class Logprobs(NamedTuple):
+    logprob: float
+    top: tuple[tuple[int, float], ...]
+
+
+class Finish(NamedTuple):
+    reason: Literal["stop", "length", "error"]
+    cut: int = 0  # bytes to drop from the end of the text: from a stop string on, or the ending token's
+    stop: str | int | None = None  # the request's stop string or stop token that matched
+    error: str = ""
+
+
+class Output(NamedTuple):
+    """What one step did for one request."""
+
+    request_id: str
+    computed: int
+    cached_tokens: int  # of the prompt, at its first start
+    tokens: tuple[int, ...] = ()  # newly committed; an ending token is among them
+    logprobs: tuple[Logprobs, ...] = ()  # one for each of `tokens`, if asked for
+    prompt_logprobs: tuple[Logprobs, ...] = ()  # the next ones, starting with the prompt's second token
+    drafted_by: tuple[ProposerName, ...] = ()  # one for each draft token, none past the request's end
+    accepted: int = 0  # the first this many draft tokens were committed
+    room: int = 0  # draft tokens that the request could use in a step to come
+    finish: Finish | None = None
+
+
+class Phases(NamedTuple):
+    """Seconds of one step. `wait` is the worker's idle time before it, while requests were running."""
+
+    propose: float = 0.0
+    mask: float = 0.0
+    forward: float = 0.0
+    verify: float = 0.0
+    wait: float = 0.0
+
+
+class StepResult(NamedTuple):
+    number: int
+    outputs: tuple[Output, ...]  # for each request that computed something or failed
+    rows: int = 0
+    seconds: Phases = Phases()
+    speedup: float = 1.0  # the running estimate against plain decoding

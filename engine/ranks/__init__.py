@@ -1,0 +1,1 @@
+"""Tensor parallelism: rank 0 decides everything, and the other ranks run the forward passes that it broadcasts."""

@@ -1,0 +1,108 @@
+"""One process's part in a replica's forward passes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from torch import Tensor
+
+from engine.model.cache import KVCache
+from engine.model.decoder import Decoder, Span
+from engine.model.shard import WHOLE
+from engine.model.weights import Weights
+from engine.plan import ModelSpec, Plan
+from engine.ranks.distributed import DistributedGroup
+from engine.ranks.peers import Peers, RankLost
+from kernels.cores import usable_cores
+from kernels.protocol import Kernels
+from kernels.select import load_kernels
+
+if TYPE_CHECKING:
+    from engine.ranks.shared import SharedMemoryGroup
+
+    Group = SharedMemoryGroup | DistributedGroup
+
+Forward = Callable[[Sequence[Span]], Tensor]
+
+
+class _Order(NamedTuple):
+    decoder: int
+    spans: Sequence[Span]
+
+
+class Rank:
+    """By default the only one. `neighbours` counts the ranks that share this one's machine, itself included."""
+
+    def __init__(
+        self, kernels: Kernels[Any, Any], group: Group | None = None, peers: Peers | None = None, neighbours: int = 1
+    ) -> None:
+        self.kernels = kernels
+        self.group = group
+        self.shard = group.shard if group else WHOLE
+        self.peers = peers or Peers()
+        self.neighbours = neighbours
+        self._decoders: list[Forward] = []
+        self._failure: str | None = None
+
+    @classmethod
+    def start(cls, plan: Plan, peers: Peers, threads: int | None = None) -> Self:
+        """By default the ranks of a machine share its cores equally."""
+        config = plan.config
+        neighbours = peers.exchange(peers.host).count(peers.host)
+        threads = threads or max(1, usable_cores() // neighbours)
+        kernels = load_kernels(config.kernels, threads, graphs=not config.enforce_eager)
+        return cls(kernels, _group(plan, peers, kernels, neighbours) if peers.size > 1 else None, peers, neighbours)
+
+    def decoder(
+        self, spec: ModelSpec, weights: Weights, cache: KVCache, max_len: int, taps: tuple[int, ...] = ()
+    ) -> Decoder:
+        """A decoder of this rank's shard. Every rank must make the same ones in the same order."""
+        arguments = spec, weights, cache, self.kernels, max_len, self.group, taps
+        if self.peers.size == 1:
+            return Decoder(*arguments)
+        decoder = _Leading(*arguments)
+        decoder.lead = partial(self._lead, len(self._decoders))
+        self._decoders.append(partial(Decoder.forward, decoder))
+        return decoder
+
+    def follow(self) -> None:
+        """On the other ranks: run what rank 0 broadcasts, until it goes."""
+        while True:
+            try:
+                order: _Order = self.peers.next_message()
+            except RankLost:
+                return
+            self._decoders[order.decoder](order.spans)
+
+    def _lead(self, decoder: int, spans: Sequence[Span]) -> Tensor:
+        """A pass that breaks off leaves the ranks out of step. So it is the last, even if it only was a draft's."""
+        if self._failure:
+            raise RankLost(self._failure)
+        try:
+            self.peers.broadcast(_Order(decoder, spans))
+            return self._decoders[decoder](spans)
+        except Exception as error:
+            self._failure = f"A forward pass on {self.peers.size} ranks broke off: {error}"
+            raise RankLost(self._failure) from error
+
+
+def _group(plan: Plan, peers: Peers, kernels: Kernels[Any, Any], neighbours: int) -> Group:
+    if peers.size == neighbours and kernels.device.type == "cpu":
+        from engine.ranks.shared import SharedMemoryGroup  # a GPU machine need not have the C++ kernels
+        from kernels.cpu import CpuKernels
+
+        if isinstance(kernels, CpuKernels):
+            widest = max(max(spec.vocab, peers.size * spec.hidden) for spec in (plan.target, plan.draft) if spec)
+            return SharedMemoryGroup(peers, kernels, widest, plan.config.step_timeout)
+    return DistributedGroup(peers, kernels.device, plan.config.step_timeout)
+
+
+class _Leading(Decoder):
+    """Takes the other ranks along, except in the passes that each decoder runs while it is made."""
+
+    lead: Forward | None = None
+
+    def forward(self, spans: Sequence[Span]) -> Tensor:
+        return (self.lead or super().forward)(spans)

@@ -1,0 +1,1 @@
+"""The queue, the token budget, blocks and the prefix cache."""

@@ -1,0 +1,90 @@
+"""The blocks of the KV cache: who holds them, and which prefix each one caches."""
+
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Sequence
+
+
+class BlockPool:
+    """Every block is held by requests, or free and *cached*, or free and *empty*.
+
+    A cached block is known by a key that stands for all the tokens up to its end. Empty blocks are handed out
+    first, the latest used first, so that memory is touched only when it must be; then the cached ones, oldest first.
+    """
+
+    def __init__(self, blocks: int) -> None:
+        self.total = blocks
+        self._holders = [0] * blocks
+        self._empty = list(reversed(range(blocks)))
+        self._cached: OrderedDict[int, None] = OrderedDict()
+        self._block_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def empty(self) -> int:
+        return len(self._empty)
+
+    @property
+    def free(self) -> int:
+        return len(self._empty) + len(self._cached)
+
+    def take(self, count: int) -> list[int]:
+        """Private blocks, at most `free` of them."""
+        self.keep_empty(count)
+        blocks = [self._empty.pop() for _ in range(count)]
+        for block in blocks:
+            self._holders[block] = 1
+        return blocks
+
+    def keep_empty(self, count: int) -> None:
+        """Evict until this many blocks are empty, or nothing is left to evict."""
+        while len(self._empty) < count and self._cached:
+            self._evict(next(iter(self._cached)))
+
+    def share(self, blocks: Sequence[int]) -> None:
+        for block in blocks:
+            self._holders[block] += 1
+            self._cached.pop(block, None)
+
+    def release(self, blocks: Sequence[int]) -> None:
+        # Last first, so that a prefix outlives its continuations, which are useless without it.
+        for block in reversed(blocks):
+            self._holders[block] -= 1
+            if self._holders[block]:
+                continue
+            if block in self._key_of:
+                self._cached[block] = None
+            else:
+                self._empty.append(block)
+
+    def publish(self, key: bytes, block: int) -> None:
+        """Offer a held block that is full and will never be written again. It replaces a twin that nobody holds."""
+        twin = self._block_of.get(key)
+        if twin is not None:
+            if self._holders[twin]:
+                return
+            self._evict(twin)
+        self._block_of[key] = block
+        self._key_of[block] = key
+
+    def match(self, keys: Sequence[bytes], most: int) -> list[int]:
+        """The blocks of the longest cached run of `keys[:most]`."""
+        blocks = []
+        for key in keys[:most]:
+            block = self._block_of.get(key)
+            if block is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def estimate_match(self, keys: Sequence[bytes], most: int) -> int:
+        """The length of `match` in logarithmic time. Too high where a continuation has outlived its prefix."""
+        return bisect_left(keys, True, hi=most, key=lambda key: key not in self._block_of)
+
+    def count_free(self, blocks: Sequence[int]) -> int:
+        return sum(not self._holders[block] for block in blocks)
+
+    def _evict(self, block: int) -> None:
+        del self._cached[block]
+        del self._block_of[self._key_of.pop(block)]
+        self._empty.append(block)

@@ -1,0 +1,99 @@
+"""What the scheduler knows about one request."""
+
+from array import array
+from hashlib import blake2b
+
+from engine.protocol import Capacity, Grant, Output, Request
+
+
+class Entry:
+    """A request's tokens, its blocks and how far it has come.
+
+    While it runs, `computed <= planned <= len(blocks) * block_size`. Results tell `computed`. `planned` is the
+    least that will be computed once the steps in flight have run; accepted drafts make it more.
+    """
+
+    def __init__(self, request: Request, capacity: Capacity, serial: int, added_at: float) -> None:
+        self.request = request
+        self.id = request.id
+        self.rank = (request.priority, serial)
+        self.added_at = added_at
+        self.tokens = array("i", request.prompt)
+        # The last token is never computed, so it needs no slot.
+        self.end = min(capacity.max_model_len, len(request.prompt) + request.stopping.max_tokens) - 1
+        self.ceiling = self.end if request.max_draft_tokens is None else request.max_draft_tokens
+        self.room = min(capacity.first_room, self.ceiling)
+        self.passed_over = 0
+        self.arrived = False  # the worker has the request
+        self.started = False  # and has had a `Start` since its last admission
+        self.computed = 0
+        self.planned = 0
+        self.blocks: list[int] = []
+        self.kept = 0  # the worker's table agrees with `blocks` this far
+        self.published = 0  # this many blocks came from the prefix cache or were offered to it
+        self.keys: list[bytes] = []
+        self._block_size = capacity.block_size
+        self._furthest = 0  # computed before any preemption
+        self._granted_in = -1
+        self._limit = 0
+        self._hoped = 0  # where the last grant ends if a draft of the length asked for is accepted
+
+    @property
+    def backlog(self) -> int:
+        """Known tokens that no step has been asked to compute; zero or less while new ones are on their way."""
+        return len(self.tokens) - self.planned
+
+    @property
+    def reusable_blocks(self) -> int:
+        """How many blocks may come from the prefix cache. Rows that must yield logits cannot."""
+        tokens = self._furthest if self.request.score_prompt else len(self.tokens) - 1
+        return tokens // self._block_size
+
+    def extend_keys(self, tokens: int) -> None:
+        """Name each full block among the first `tokens` by a hash of its parent's name and its own tokens."""
+        size = self._block_size
+        for start in range(len(self.keys) * size, tokens - size + 1, size):
+            parent = self.keys[-1] if self.keys else self._root_key()
+            self.keys.append(blake2b(parent + self.tokens[start : start + size].tobytes(), digest_size=32).digest())
+
+    def _root_key(self) -> bytes:
+        # Hashed in a domain of its own, so that no salt can pose as another salt's prefix.
+        return blake2b(self.request.cache_salt.encode(errors="surrogatepass"), digest_size=32, person=b"salt").digest()
+
+    def place(self, cached: list[int], private: list[int]) -> None:
+        self.blocks = cached + private
+        self.kept = self.published = len(cached)
+        self.computed = self.planned = self._hoped = len(cached) * self._block_size
+        self.started = False
+
+    def displace(self) -> None:
+        self.blocks = []
+        self._furthest = max(self._furthest, self.computed)
+
+    def wish(self) -> int:
+        """The limit that leaves room for a draft, even after the step in flight has had its own accepted."""
+        limit = (self._hoped if self._hoped > self.planned else self.planned) + 1 + self.room
+        return limit if limit < self.end else self.end
+
+    def grant(self, number: int, rows: int, limit: int) -> Grant:
+        """Plan `rows` known tokens, and a draft in what is left below `limit`."""
+        self.planned += rows
+        hoped = self.planned + self.room
+        self._hoped = hoped if hoped < limit else limit
+        self._granted_in = number
+        self._limit = limit
+        kept, self.kept = self.kept, len(self.blocks)
+        return Grant(self.id, limit, kept, tuple(self.blocks[kept:]) if kept < self.kept else ())
+
+    def advance(self, number: int, output: Output) -> None:
+        self.tokens.extend(output.tokens)
+        self.room = output.room if output.room < self.ceiling else self.ceiling
+        self.computed = least = output.computed
+        if self._granted_in > number and self._limit > least:
+            least += 1
+            hoped = least + self.room
+            self._hoped = hoped if hoped < self._limit else self._limit
+        else:
+            self._hoped = least
+        if least > self.planned:
+            self.planned = least

@@ -1,0 +1,46 @@
+"""The order in which waiting requests are admitted."""
+
+from bisect import bisect_left, insort
+from collections.abc import Callable
+from operator import attrgetter
+
+from engine.scheduling.entry import Entry
+
+WINDOW = 32  # requests compared for each admission, however many wait
+PATIENCE = 8  # times that the first in line may be passed over
+
+
+class WaitingQueue:
+    """By priority, then by age; but near the front, among equal priorities, the longest cached prefix goes first."""
+
+    def __init__(self, cached_blocks: Callable[[Entry], int]) -> None:
+        self._cached_blocks = cached_blocks
+        self._entries: list[Entry] = []
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    @property
+    def priority(self) -> int:
+        """That of the next request."""
+        return self._entries[0].request.priority
+
+    def add(self, entry: Entry) -> None:
+        insort(self._entries, entry, key=attrgetter("rank"))
+
+    def remove(self, entry: Entry) -> None:
+        del self._entries[bisect_left(self._entries, entry.rank, key=attrgetter("rank"))]
+
+    def peek(self) -> Entry:
+        first = self._entries[0]
+        if first.passed_over >= PATIENCE:
+            return first
+        peers = (entry for entry in self._entries[:WINDOW] if entry.request.priority == first.request.priority)
+        return max(peers, key=self._cached_blocks)
+
+    def admit(self, entry: Entry) -> None:
+        for earlier in self._entries:
+            if earlier is entry:
+                break
+            earlier.passed_over += 1
+        self.remove(entry)

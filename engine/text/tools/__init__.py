@@ -1,0 +1,19 @@
+"""Tool calls: how a model writes them, the grammar that holds it to that, and the parser that reads them back."""
+
+from engine.text.tools.formats import Tool, ToolFormat, pick_format
+from engine.text.tools.grammar import Named, ToolChoice, tools_grammar
+from engine.text.tools.parser import Arguments, CallStart, Content, ToolCallParser, ToolEvent
+
+__all__ = [
+    "Arguments",
+    "CallStart",
+    "Content",
+    "Named",
+    "Tool",
+    "ToolCallParser",
+    "ToolChoice",
+    "ToolEvent",
+    "ToolFormat",
+    "pick_format",
+    "tools_grammar",
+]

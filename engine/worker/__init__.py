@@ -1,0 +1,1 @@
+"""One step: propose, forward, sample, commit."""

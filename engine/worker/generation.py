@@ -1,0 +1,165 @@
+"""One request's tokens: what may come next, and where it all ends.
+
+Every answer here depends on the committed tokens and the draft alone, so a draft position is treated exactly as
+if the draft tokens before it had been committed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from engine.protocol import Finish, Request
+from engine.worker.stops import StopStrings
+from kernels.sampling import Mask, SampleRow, SampleRule, mask_allows, pack_mask
+
+if TYPE_CHECKING:
+    from engine.grammar.matcher import Matcher
+    from engine.text.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Language:
+    """What all requests to one model share."""
+
+    vocabulary: Vocabulary
+    vocab: int  # ids from here up are an embedding's padding
+    eos_ids: frozenset[int]
+    max_model_len: int
+
+
+class Generation:
+    def __init__(self, request: Request, language: Language, matcher: Matcher | None) -> None:
+        self.request = request
+        self.tokens = list(request.prompt)
+        self.draft: list[int] = []
+        self.computed = 0
+        self.blocks = np.zeros(0, dtype=np.int32)
+        self.cached_tokens = 0
+        self.scored = 0 if request.score_prompt else len(request.prompt) - 1  # prompt rows that need no logits
+        self._language = language
+        self._matcher = matcher
+        self._rule = _sample_rule(request, language.vocab)
+        stopping = request.stopping
+        self._max_length = min(len(request.prompt) + stopping.max_tokens, language.max_model_len)
+        self._min_length = len(request.prompt) + stopping.min_tokens
+        self._stop_strings = StopStrings(stopping) if stopping.strings else None
+        # A grammar cannot read on past end-of-sequence, so there `ignore_eos` masks it instead.
+        self._masks_eos = stopping.ignore_eos and matcher is not None
+        eos_ids = () if stopping.ignore_eos and matcher is None else language.eos_ids
+        self._end_ids = frozenset([*eos_ids, *stopping.token_ids])
+        self._mask_without: dict[frozenset[int], Mask] = {}
+
+    @property
+    def remaining(self) -> int:
+        return self._max_length - len(self.tokens)
+
+    def allows(self, token: int) -> bool:
+        if token >= self._language.vocab:
+            return False
+        mask = self._mask()
+        return mask is None or mask_allows(mask, token)
+
+    def ends_with(self, token: int) -> bool:
+        return token in self._end_ids and (self._matcher is None or self._matcher.complete)
+
+    def forced_text(self) -> str:
+        return self._matcher.forced_text() if self._matcher else ""
+
+    def sample_row(self) -> SampleRow:
+        pending = () if self._rule.history is None else tuple(self.draft)
+        return SampleRow(self._rule, len(self.tokens) + len(self.draft), pending, self._mask())
+
+    def extend_draft(self, token: int) -> None:
+        if self._matcher and not self._matcher.push(token):
+            raise ValueError(f"token {token} was drafted against the grammar")
+        self.draft.append(token)
+
+    def drop_draft(self) -> list[int]:
+        draft, self.draft = self.draft, []
+        if self._matcher:
+            self._matcher.rewind()
+        return draft
+
+    def verification_rows(self) -> list[SampleRow]:
+        """A row for the next token, and one for the token after each of the draft's."""
+        draft = self.drop_draft()
+        rows = [self.sample_row()]
+        for token in draft:
+            self.extend_draft(token)
+            rows.append(self.sample_row())
+        logprobs = self.request.logprobs
+        return rows if logprobs is None else [row._replace(logprobs=logprobs) for row in rows]
+
+    def scoring_rows(self, start: int, end: int) -> list[SampleRow]:
+        """Rows that report the prompt's own tokens at these positions."""
+        logprobs = self.request.logprobs or 0
+        return [SampleRow(self._rule, at, logprobs=logprobs, given=self.tokens[at]) for at in range(start, end)]
+
+    def commit(self, token: int) -> Finish | None:
+        """Append a sampled token, with the draft dropped. Every end is decided here."""
+        stopping, matcher = self.request.stopping, self._matcher
+        text = self._language.vocabulary.text_bytes(token, stopping.skip_special_tokens)
+        ends = self.ends_with(token)
+        self.tokens.append(token)
+        if ends:
+            cut = 0 if stopping.include_stop and matcher is None else len(text)  # a document takes no more text
+            return Finish("stop", cut, token if token in stopping.token_ids else None)
+        if self._rule.history is not None:
+            self._rule.history[token] += 2
+        if matcher:
+            matcher.commit(token)
+        armed = len(self.tokens) > self._min_length
+        if self._stop_strings and (finish := self._stop_strings.append(text, armed, matcher)):
+            return finish
+        if matcher and matcher.exhausted:
+            return Finish("stop")
+        return Finish("length") if self.remaining == 0 else None
+
+    def _mask(self) -> Mask | None:
+        grammar = self._matcher.mask() if self._matcher else None
+        if self._matcher and not self._matcher.complete:
+            return grammar
+        too_soon = len(self.tokens) + len(self.draft) < self._min_length
+        banned = self._end_ids if too_soon else self._language.eos_ids if self._masks_eos else None
+        if not banned:
+            return grammar
+        if banned not in self._mask_without:
+            self._mask_without[banned] = _mask_without(banned, self._language)
+        mask = self._mask_without[banned] if grammar is None else self._mask_without[banned] & grammar
+        return mask if mask.any() else grammar  # rather end early than leave no token at all
+
+
+def _mask_without(tokens: Collection[int], language: Language) -> Mask:
+    allowed = np.arange(len(language.vocabulary.token_bytes)) < language.vocab
+    allowed[[token for token in tokens if token < language.vocab]] = False
+    return pack_mask(allowed)
+
+
+def _sample_rule(request: Request, vocab: int) -> SampleRule:
+    sampling = request.sampling
+    bias = history = None
+    if sampling.logit_bias:
+        bias = np.zeros(vocab, dtype=np.float32)
+        for token, value in sampling.logit_bias:
+            if token < vocab:
+                bias[token] = value
+    if sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty:
+        history = np.zeros(vocab, dtype=np.int32)
+        history[[token for token in request.prompt if token < vocab]] = 1
+    return SampleRule(
+        vocab=vocab,
+        seed=sampling.seed,
+        temperature=sampling.temperature,
+        top_k=sampling.top_k,
+        top_p=sampling.top_p,
+        min_p=sampling.min_p,
+        repetition_penalty=sampling.repetition_penalty,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        bias=bias,
+        history=history,
+    )

@@ -1,0 +1,104 @@
+"""The KV cache's size on a GPU: what is left of the allowed memory once the largest step has been tried."""
+
+import gc
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from engine.errors import StartupError
+from engine.model.cache import context_blocks, count_blocks, shared_block_bytes
+from engine.model.decoder import PASS_ROWS, Decoder, Span
+from engine.model.shard import WHOLE, Shard
+from engine.plan import Plan
+from kernels.protocol import Kernels
+from kernels.sampling import SampleRow, SampleRule
+
+SLACK_BYTES = 512 << 20  # the allocator's rounding, and the penalties of many requests at once
+_LOGITS_BYTES = 2 << 30
+
+
+class Usage(NamedTuple):
+    """In bytes."""
+
+    total: int
+    available: int  # free before anything was loaded
+    taken: int  # by all but the KV cache, at the peak of the largest step
+
+
+def step_rows(plan: Plan) -> int:
+    """The most rows in a step. Each may want logits, and a pass is no faster for following a longer one."""
+    config = plan.config
+    affordable = max(_LOGITS_BYTES // (4 * plan.target.vocab), PASS_ROWS, config.max_num_seqs)
+    return min(config.max_num_batched_tokens, affordable)
+
+
+def run_largest_step(plan: Plan, kernels: Kernels[Any, Any], target: Decoder) -> None:
+    """Every row wants logits and all of the sampler, which also compiles its kernels. Only block 0 is written."""
+    rows, vocab = step_rows(plan), plan.target.vocab
+    length, table = min(PASS_ROWS, plan.max_model_len), np.zeros(PASS_ROWS, np.int32)
+    counts = [min(length, rows - done) for done in range(0, rows, length)]
+    logits = target.forward([Span([0] * count, 0, table, count) for count in counts])
+    rule = SampleRule(vocab, temperature=1.0, top_p=0.5)
+    kernels.sample(logits, [SampleRow(rule, 0, logprobs=1)] * rows)
+
+
+def free_bytes() -> int:
+    _release()
+    return torch.cuda.mem_get_info()[0]
+
+
+def measure(available: int, rehearse: Callable[[], object]) -> Usage:
+    """`rehearse` runs the largest step, and returns what must stay allocated between steps."""
+    _release()
+    torch.cuda.reset_peak_memory_stats()
+    kept = rehearse()
+    torch.cuda.synchronize()
+    free, total = torch.cuda.mem_get_info()
+    returned = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
+    del kept
+    _release()
+    return Usage(total, available, available - free + returned)
+
+
+def fit_blocks(plan: Plan, usage: Usage, shard: Shard = WHOLE) -> int:
+    config, each = plan.config, shared_block_bytes(plan, shard)
+    sized_by_flag = config.num_gpu_blocks_override is not None or config.kv_cache_memory_bytes is not None
+    share = 1.0 if sized_by_flag else config.gpu_memory_utilization
+    allowed = min(int(usage.total * share), usage.available)
+    fitting = (allowed - usage.taken - SLACK_BYTES) // each - 1  # one block is for padding rows
+    needed = count_blocks(plan, None, shard) if sized_by_flag else context_blocks(plan)
+    if fitting >= needed:
+        return needed if sized_by_flag else fitting
+
+    if sized_by_flag:
+        flag = "--kv-cache-memory-bytes" if config.num_gpu_blocks_override is None else "--num-gpu-blocks-override"
+        cache, remedy = f"the KV cache that {flag} asks for", f"lower {flag}"
+    else:
+        cache, remedy = f"the KV cache for one request of {plan.max_model_len} tokens", "lower --max-model-len"
+    more = "raise --gpu-memory-utilization" if allowed < usage.available else "free some of the GPU's memory"
+    raise StartupError(
+        f"forerun may use {_gibibytes(allowed)} of the GPU's {_gibibytes(usage.total)}, but the weights and the "
+        f"largest step take {_gibibytes(usage.taken + SLACK_BYTES)} and {cache} needs {_gibibytes(needed * each)}; "
+        f"{remedy} or --max-num-batched-tokens, or {more}."
+    )
+
+
+def exhausted() -> StartupError:
+    """For an allocation that has just failed."""
+    free, total = torch.cuda.mem_get_info()
+    return StartupError(
+        f"The GPU ran out of memory at start-up, with {_gibibytes(torch.cuda.memory_reserved())} of its "
+        f"{_gibibytes(total)} taken by forerun and {_gibibytes(free)} free; lower --max-num-batched-tokens or "
+        "--gpu-memory-utilization, drop the draft model, or use a smaller model or a 16-bit --dtype."
+    )
+
+
+def _release() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _gibibytes(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB"

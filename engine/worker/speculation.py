@@ -1,0 +1,119 @@
+"""Speculation as the worker's step sees it: drafts before the forward pass, lessons after it."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from engine.config import SpeculativeConfig
+from engine.model.decoder import Span
+from engine.proposers.chain import Chain
+from engine.proposers.controller import LengthController
+from engine.proposers.cost import Work
+from engine.proposers.draft import Draft
+from engine.proposers.interface import Clock, DraftModel, Proposer
+from engine.protocol import Output
+from engine.worker.generation import Generation
+from engine.worker.turn import Turn
+
+logger = logging.getLogger("forerun")
+
+_USUAL_ROOM = 32
+_ROOM_GROWTH = 4  # times the last draft: a wish takes two steps to be granted
+_ROOM_RETENTION = 0.9
+_MOST_FAILURES = 3
+
+
+@dataclass
+class _Speculator:
+    draft: Draft
+    ceiling: int
+    room: float
+    failures: int = 0
+
+
+class Speculation:
+    def __init__(
+        self, config: SpeculativeConfig, proposers: Sequence[Proposer], model: DraftModel | None, clock: Clock
+    ) -> None:
+        self.controller = LengthController(config.adaptive)
+        self._chain = Chain(proposers, model, self.controller, clock)
+        self._model = model
+        self._largest_batch = config.disable_by_batch_size
+        self._ceiling = config.num_speculative_tokens if proposers or model else 0
+        self.first_room = min(self._ceiling, _USUAL_ROOM) if config.adaptive else self._ceiling
+        self._speculators: dict[Generation, _Speculator] = {}
+
+    def admit(self, generation: Generation) -> None:
+        own = generation.request.max_draft_tokens
+        if ceiling := self._ceiling if own is None else min(own, self._ceiling):
+            self._speculators[generation] = _Speculator(self._chain.begin(generation), ceiling, self.first_room)
+
+    def restart(self, generation: Generation) -> None:
+        if self._model:
+            self._model.forget(generation)
+
+    def blocks_reused(self, blocks: Sequence[int]) -> None:
+        if self._model:
+            self._model.blocks_reused(blocks)
+
+    def release(self, generation: Generation) -> None:
+        self.restart(generation)
+        if self._speculators.pop(generation, None):
+            self._chain.end(generation)
+
+    def propose(self, turns: Sequence[Turn], budget: int) -> None:
+        positions = [turn.generation.computed for turn in turns if turn.decodes]
+        prompt_rows = sum(len(turn.span().tokens) for turn in turns if not turn.decodes)
+        self.controller.begin_step(positions, prompt_rows, budget)
+        resting = not self.controller.has_budget or len(turns) > (self._largest_batch or len(turns))
+        drafts = []
+        for turn in turns:
+            if speculator := self._speculators.get(turn.generation):
+                speculator.draft.restart(0 if resting else min(turn.room, speculator.ceiling))
+                turn.drafted_by = speculator.draft.drafted_by
+                if speculator.draft.room > 0:
+                    drafts.append(speculator.draft)
+        try:
+            self._chain.grow(drafts)
+        except Exception:
+            self._recover(turns)
+
+    def settle(self, generation: Generation, output: Output) -> Output:
+        """Learn from what was committed, and add the room that the request could use next."""
+        speculator = self._speculators.get(generation)
+        if speculator is None:
+            return output
+        speculator.draft.learn(output.tokens)
+        if output.finish:
+            length = len(generation.tokens) - len(generation.request.prompt)
+            self.controller.record_answer(length, output.finish.reason == "stop")
+        if self._model:
+            self._model.settle(generation)
+        wanted = max(self.first_room, _ROOM_GROWTH * len(output.drafted_by), _ROOM_RETENTION * speculator.room)
+        speculator.room = min(wanted, speculator.ceiling)
+        return output._replace(room=int(speculator.room))
+
+    def observe(self, turns: Sequence[Turn], spans: Sequence[Span]) -> None:
+        """Show the draft model the pass that was just committed. Its time counts as the step's, drafts or none."""
+        if self._model:
+            try:
+                self._model.observe([turn.generation for turn in turns], spans)
+            except Exception:
+                logger.exception("The draft model failed to read a step, so its guesses may be poor.")
+
+    def end_step(self, spans: Sequence[Span], outputs: Sequence[Output], seconds: float, proposing: float) -> None:
+        work = Work.of((span.start, len(span.tokens)) for span in spans)
+        self.controller.end_step(work, seconds, proposing, sum(len(output.tokens) for output in outputs))
+
+    def _recover(self, turns: Sequence[Turn]) -> None:
+        """Whose fault it was is unknown, so all lose this step's draft, and only repeated failures cost more."""
+        logger.exception("Drafting failed, so this step runs without drafts.")
+        for turn in turns:
+            if speculator := self._speculators.get(turn.generation):
+                turn.generation.drop_draft()
+                turn.drafted_by = ()
+                speculator.draft.restart(0)
+                speculator.failures += 1
+                if speculator.failures == _MOST_FAILURES:
+                    speculator.ceiling = 0
+                self.restart(turn.generation)

@@ -1,0 +1,83 @@
+"""One request's part in one step: its rows of the batch, and the commit of what they yield."""
+
+from collections.abc import Sequence
+
+from engine.model.decoder import Span
+from engine.protocol import Finish, Logprobs, Output, ProposerName
+from engine.worker.generation import Generation
+from kernels.sampling import NO_TOKEN, Sampled, SampleRow
+
+
+class Turn:
+    def __init__(self, generation: Generation, limit: int) -> None:
+        self.generation = generation
+        self.drafted_by: Sequence[ProposerName] = ()
+        self.rows: list[SampleRow] = []
+        known = len(generation.tokens)
+        self._end = min(limit, known)
+        self._samples = self._end == known
+        # Row p holds the logits of token p + 1.
+        scores_until = min(self._end, len(generation.request.prompt) - 1)
+        self._scores = max(0, scores_until - max(generation.scored, generation.computed))
+        self.decodes = generation.computed == known - 1 and known > len(generation.request.prompt)
+        # The last token that the length limits allow comes from the row before it.
+        self.room = min(limit - known, generation.remaining - 1) if self.decodes else 0
+
+    def span(self) -> Span:
+        generation = self.generation
+        tokens = generation.tokens[generation.computed : self._end] + generation.draft
+        logits = self._scores + (1 + len(generation.draft) if self._samples else 0)
+        return Span(tokens, generation.computed, generation.blocks, logits)
+
+    def prepare_rows(self) -> None:
+        """Fill `rows`: one for each of the span's logits."""
+        generation = self.generation
+        self.rows = generation.scoring_rows(generation.scored + 1, generation.scored + 1 + self._scores)
+        if self._samples:
+            self.rows += generation.verification_rows()
+
+    def commit(self, sampled: Sequence[Sampled]) -> Output:
+        """Commit token by token, while the sampled token equals the draft's."""
+        generation = self.generation
+        draft = generation.drop_draft()
+        scores, choices = sampled[: self._scores], sampled[self._scores :]
+        committed: list[Sampled] = []
+        accepted, finish = 0, None
+        for choice in choices:
+            _require_finite(choice)
+            committed.append(choice)
+            finish = generation.commit(choice.token)
+            if accepted == len(draft) or choice.token != draft[accepted]:
+                break
+            accepted += 1
+            if finish:
+                break
+        generation.computed = len(generation.tokens) - 1 if committed else self._end
+        generation.scored += len(scores)
+        return Output(
+            request_id=generation.request.id,
+            computed=generation.computed,
+            cached_tokens=generation.cached_tokens,
+            tokens=tuple(choice.token for choice in committed),
+            logprobs=_logprobs(committed) if generation.request.logprobs is not None else (),
+            prompt_logprobs=_logprobs(scores),
+            drafted_by=tuple(self.drafted_by[: len(committed) if finish else None]),
+            accepted=accepted,
+            finish=finish,
+        )
+
+
+def failure(request_id: str, error: Exception) -> Output:
+    """Ends one request. It claims nothing as computed, so nothing more of it is cached."""
+    return Output(request_id, 0, 0, finish=Finish("error", error=f"{type(error).__name__}: {error}"))
+
+
+def _require_finite(sampled: Sampled) -> None:
+    if sampled.token == NO_TOKEN:
+        raise ArithmeticError("the model's logits are not finite; another --dtype may help")
+
+
+def _logprobs(sampled: Sequence[Sampled]) -> tuple[Logprobs, ...]:
+    for row in sampled:
+        _require_finite(row)
+    return tuple(Logprobs(row.logprob, row.top) for row in sampled)

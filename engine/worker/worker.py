@@ -1,0 +1,148 @@
+"""The worker's step: propose, forward, mask, sample, commit."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import Tensor
+
+from engine.model import device
+from engine.model.decoder import Decoder, Span
+from engine.proposers.interface import Clock
+from engine.protocol import Capacity, Grammar, Output, Phases, Request, Step, StepResult
+from engine.worker.generation import Generation, Language
+from engine.worker.speculation import Speculation
+from engine.worker.turn import Turn, failure
+from kernels.protocol import Kernels
+from kernels.sampling import Sampled, SampleRow, SampleRule
+
+if TYPE_CHECKING:
+    from engine.grammar.matcher import Matcher
+
+logger = logging.getLogger("forerun")
+
+
+class Worker:
+    """Holds each running request's tokens. What goes wrong in one request's own state fails that request alone."""
+
+    def __init__(
+        self,
+        capacity: Capacity,
+        language: Language,
+        kernels: Kernels[Any, Any],
+        target: Decoder,
+        speculation: Speculation,
+        new_matcher: Callable[[Grammar], Matcher],
+        clock: Clock,
+    ) -> None:
+        self.capacity = capacity
+        self._language = language
+        self._kernels = kernels
+        self._target = target
+        self._speculation = speculation
+        self._new_matcher = new_matcher
+        self._clock = clock
+        self._generations: dict[str, Generation] = {}
+        self._failures: list[Output] = []
+        self._idle_since: float | None = None
+
+    def execute(self, step: Step) -> StepResult:
+        wait = 0.0 if self._idle_since is None else self._clock() - self._idle_since
+        turns = self._apply(step)
+        outputs, rows, seconds = self._run(turns, step.draft_budget) if turns else ([], 0, Phases())
+        outputs, self._failures = outputs + self._failures, []
+        self._idle_since = self._clock() if self._generations else None
+        speedup = self._speculation.controller.speedup
+        return StepResult(step.number, tuple(outputs), rows, seconds._replace(wait=wait), speedup)
+
+    def _run(self, turns: list[Turn], draft_budget: int) -> tuple[list[Output], int, Phases]:
+        started = self._clock()
+        self._speculation.propose(turns, draft_budget)
+        spans = [turn.span() for turn in turns]
+        proposed = self._clock()
+        logits = self._target.forward(spans)
+        forwarded = self._clock()
+        rows = [row for turn, span in zip(turns, spans, strict=True) for row in self._sample_rows(turn, span)]
+        masked = self._clock()
+        outputs = self._commit(turns, spans, self._sample(logits, rows))
+        self._speculation.observe(turns, spans)
+        ended = self._clock()
+        self._speculation.end_step(spans, outputs, ended - started, proposed - started)
+        seconds = Phases(proposed - started, masked - forwarded, forwarded - proposed, ended - masked)
+        return outputs, sum(len(span.tokens) for span in spans), seconds
+
+    def _apply(self, step: Step) -> list[Turn]:
+        for request_id in step.departures:
+            self._release(request_id)
+        fresh = {request.id for request in step.arrivals}
+        for request in step.arrivals:
+            self._admit(request)
+        for request_id, cached_blocks in step.starts:
+            if generation := self._generations.get(request_id):
+                generation.blocks = np.array(cached_blocks, dtype=np.int32)
+                generation.computed = len(cached_blocks) * self.capacity.block_size
+                if request_id in fresh:
+                    generation.cached_tokens = generation.computed
+                self._speculation.restart(generation)
+        turns = []
+        for request_id, limit, kept_blocks, new_blocks in step.grants:
+            if generation := self._generations.get(request_id):
+                generation.blocks = generation.blocks[:kept_blocks]
+                if new_blocks:
+                    generation.blocks = np.concatenate([generation.blocks, new_blocks], dtype=np.int32)
+                    self._speculation.blocks_reused(new_blocks)
+                if limit > generation.computed:
+                    turns.append(Turn(generation, limit))
+        return turns
+
+    def _admit(self, request: Request) -> None:
+        try:
+            if not 0 <= min(request.prompt) <= max(request.prompt) < self._language.vocab:
+                raise ValueError(f"the prompt has token ids outside 0 to {self._language.vocab - 1}")
+            matcher = self._new_matcher(request.grammar) if request.grammar else None
+            generation = self._generations[request.id] = Generation(request, self._language, matcher)
+            self._speculation.admit(generation)
+        except Exception as error:
+            self._fail(request.id, error)
+
+    def _sample_rows(self, turn: Turn, span: Span) -> list[SampleRow]:
+        try:
+            turn.prepare_rows()
+        except Exception as error:
+            self._fail(turn.generation.request.id, error)
+            return [SampleRow(SampleRule(self._language.vocab), 0, given=0)] * span.logits  # keeps the rest in line
+        return turn.rows
+
+    def _sample(self, logits: Tensor, rows: Sequence[SampleRow]) -> list[Sampled]:
+        if rows:
+            return self._kernels.sample(logits, rows)
+        device.wait(self._kernels)
+        return []
+
+    def _commit(self, turns: Sequence[Turn], spans: Sequence[Span], sampled: Sequence[Sampled]) -> list[Output]:
+        outputs, end = [], 0
+        for turn, span in zip(turns, spans, strict=True):
+            start, end = end, end + span.logits
+            request_id = turn.generation.request.id
+            if request_id not in self._generations:
+                continue
+            try:
+                output = self._speculation.settle(turn.generation, turn.commit(sampled[start:end]))
+                if output.finish:
+                    self._release(request_id)
+                outputs.append(output)
+            except Exception as error:
+                self._fail(request_id, error)
+        return outputs
+
+    def _fail(self, request_id: str, error: Exception) -> None:
+        logger.error("Request %r failed.", request_id, exc_info=error)
+        self._failures.append(failure(request_id, error))
+        self._release(request_id)
+
+    def _release(self, request_id: str) -> None:
+        if generation := self._generations.pop(request_id, None):
+            self._speculation.release(generation)

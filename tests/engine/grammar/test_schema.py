@@ -1,0 +1,266 @@
+import contextlib
+import datetime
+import enum
+import ipaddress
+import json
+import random
+import socket
+import uuid
+from typing import Annotated, Any, Literal
+
+import jsonschema
+import pydantic
+import pytest
+
+from engine.errors import RequestError
+from engine.grammar.spec import any_json_object, from_json_schema
+from tests.support.grammars import random_schema
+
+
+def spec(schema):
+    return from_json_schema(schema, "schema")
+
+
+def assert_walks_are_valid(playground, schema, **options):
+    validator = jsonschema.validators.validator_for(schema)(
+        schema, format_checker=jsonschema.Draft202012Validator.FORMAT_CHECKER
+    )
+    for text in playground.walks(spec(schema), **options):
+        assert validator.is_valid(json.loads(text)), (schema, text)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_walk_through_a_drawn_schema_ends_in_a_valid_document(playground, seed):
+    assert_walks_are_valid(playground, random_schema(random.Random(seed)), count=10)
+
+
+def tangled_schema(rng, depth=2):
+    """Keywords thrown together, which may well contradict each other."""
+    name, small = rng.choice("abc"), rng.randint(0, 3)
+    options = [
+        {"type": rng.sample(["object", "array", "string", "integer", "number", "null"], 2)},
+        {"enum": rng.sample([0, 1, 2.5, "a", "bc", None, [1], {"a": 1}, {}], 4)},
+        {rng.choice(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"]): rng.randint(-30, 30) / 10},
+        {rng.choice(["minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"]): small},
+        {"multipleOf": small + 1},
+        {"pattern": rng.choice(["^a", "b$", "^[^c]*$", r"\d"])},
+        {"required": [name]},
+        {"propertyNames": {"maxLength": small}},
+    ]
+    if depth:
+        one, other = (tangled_schema(rng, depth - 1) for _ in range(2))
+        options += [{keyword: [one, other]} for keyword in ("allOf", "anyOf", "oneOf", "prefixItems")]
+        options += [{keyword: rng.choice([one, False])} for keyword in ("items", "additionalProperties")]
+        options += [{"properties": {name: one, "d": other}}, {"patternProperties": {"^a": one, "b": other}}]
+    return {keyword: value for option in rng.sample(options, rng.randint(1, 4)) for keyword, value in option.items()}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_mix_of_keywords_is_enforced_or_refused(playground, seed):
+    rng, enforced = random.Random(seed), 0
+    for _ in range(50):
+        with contextlib.suppress(RequestError):
+            assert_walks_are_valid(playground, tangled_schema(rng), count=8, limit=150, may_all_stray=True)
+            enforced += 1
+    assert enforced >= 30
+
+
+ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+DRAFT_4, DRAFT_7 = (f"http://json-schema.org/draft-0{number}/schema#" for number in (4, 7))
+
+# A schema, and a value that it must leave possible.
+ENFORCED = [
+    ({"type": "string", "maxLength": 3}, 'a"\n'),
+    ({"type": "string", "minLength": 30, "maxLength": 40}, "é" * 40),
+    ({"type": "string", "maxLength": 10_000}, 'He said "no".\n' * 500),
+    ({"type": "string", "minLength": 30}, "a" * 30 + 'He said "no".\n'),
+    ({"type": "string", "minLength": 30, "maxLength": 120}, "a" * 30 + 'He said "no".\n'),
+    ({"type": "string", "minLength": 100, "maxLength": 100}, "é" * 100),
+    ({"type": "string", "format": "email", "maxLength": 254}, "christopher.wren@architecture.example.org"),
+    ({"type": "string", "format": "uri"}, "http://127.0.0.1:11434/api"),
+    ({"type": "string", "format": "uri"}, "s3://bucket/key.csv"),
+    ({"type": "string", "format": "uri"}, "file:///home/jo/a%20b.txt"),
+    ({"type": "string", "format": "uri"}, "mailto:jo@example.org"),
+    ({"type": "string", "format": "byte"}, "aGk="),
+    ({"type": "string", "pattern": "^[a-z]+$", "maxLength": 4}, "abcd"),
+    ({"type": "string", "pattern": "^[a-z]+$", "minLength": 35, "maxLength": 300}, "a" * 300),
+    ({"type": "string", "pattern": r'^["\\\t\x01]{2}[\x00]$'}, '"\\\0'),
+    ({"type": "string", "pattern": r"^\D\W\S.[^\s\d]$"}, "é-日\tx"),
+    ({"type": "string", "pattern": "^https://|x$"}, "https://a"),
+    ({"type": "string", "format": "email", "pattern": ZOD_EMAIL, "maxLength": 255}, "jo.smith@mail.example.org"),
+    ({"type": "string", "format": "nanoid", "pattern": "^[a-zA-Z0-9_-]{21}$"}, "a" * 21),
+    ({"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}, "-1.50"),
+    ({"type": "string", "format": "date"}, "2024-02-29"),
+    ({"type": "string", "enum": ["a", 1, "long"], "maxLength": 2}, "a"),
+    ({"const": {"a": [1, None, "\0"]}}, {"a": [1, None, "\0"]}),
+    ({"type": "integer", "multipleOf": 7, "minimum": -20}, -14),
+    ({"type": "integer", "minimum": -9007199254740991, "maximum": 9007199254740991}, 9007199254740991),
+    ({"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1e-20}, b"0.000000000000000000005"),
+    ({"type": "number", "minimum": -1.7976931348623157e308, "maximum": 1.7976931348623157e308}, -12.5),
+    ({"$schema": DRAFT_4, "type": "integer", "minimum": 0, "exclusiveMinimum": True, "maximum": 2}, 1),
+    ({"$schema": DRAFT_7, "type": "array", "items": [{"const": 1}], "additionalItems": {"type": "null"}}, [1, None]),
+    ({"type": "array", "items": {"type": "null"}, "minItems": 2, "maxItems": 1000}, [None] * 1000),
+    ({"type": "object", "required": ["a"], "additionalProperties": {"type": "null"}}, {"a": None, "ab": None}),
+    ({"properties": {"a": {"const": 1}}, "additionalProperties": {"const": 2}}, {"a": 1, "b": 2}),
+    ({"properties": dict.fromkeys("abc", True), "minProperties": 2, "maxProperties": 2}, {"a": 1, "c": 2}),
+    ({"type": "object", "propertyNames": {"enum": ["x", "y"]}, "additionalProperties": {"const": 0}}, {"y": 0}),
+    ({"properties": {"never": {"not": {}}, "a": {"title": "A", "x-unit": "m", "default": 1}}}, {"a": []}),
+    ({"allOf": [{"properties": {"a": {"minimum": 1}}}, {"properties": {"a": {"maximum": 2}}}]}, {"a": 1.5}),
+    ({"$defs": {"n": {"type": "integer"}}, "$ref": "#/$defs/n", "maximum": 3, "minimum": 3}, 3),
+    ({"type": "string", "anyOf": [{"maxLength": 1}, {"pattern": "^ab$"}, {"type": "null"}]}, "ab"),
+    ({"type": "object", "oneOf": [{"required": ["a"]}, {"required": ["b"]}]}, {"b": 1}),
+    ({"type": "array", "items": {"$ref": "#"}, "maxItems": 2}, [[], [[]]]),
+]
+
+
+@pytest.mark.parametrize(("schema", "example"), ENFORCED, ids=lambda value: str(value)[:60])
+def test_a_schema_admits_its_example_and_nothing_invalid(playground, schema, example):
+    assert playground.accepts(spec(schema), example)
+    assert_walks_are_valid(playground, schema)
+
+
+def test_a_long_string_is_closed_at_its_limit_wherever_it_stands(playground):
+    prose = {"type": "string", "minLength": 2, "maxLength": 100}
+    schema = {"type": "array", "items": {"anyOf": [prose, {"const": "a"}]}, "minItems": 2, "maxItems": 2}
+    strings = [each for text in playground.walks(spec(schema), count=40, haste=0) for each in json.loads(text)]
+    assert 95 <= max(map(len, strings)) <= 100
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_bounds_admit_exactly_the_numbers_between_them(playground, seed):
+    rng = random.Random(seed)
+    low = rng.randint(-1500, 500)
+    high = low + rng.randint(2, 1500)
+    matcher = playground.matcher(spec({"type": "number", "minimum": low / 100, "exclusiveMaximum": high / 100}))
+    for hundredths in range(low - 120, high + 120):
+        assert matcher.accepts_whole(f"{hundredths / 100:g}".encode()) == (low <= hundredths < high)
+
+
+@pytest.mark.parametrize(
+    ("schema", "text"),
+    [
+        ({"type": "object"}, b'{"a":  1}'),
+        ({"type": "object"}, b'{"a": [1,\n2]}'),
+        ({"type": "object"}, b'{"a":1}'),
+        ({"type": "string"}, b'"a\tb"'),
+        ({"type": "string"}, b'"\\ud800"'),
+        ({"type": "string", "maxLength": 50}, b'"a\tb"'),
+        ({"type": "string", "maxLength": 10_000}, b'"%s"' % (b"a" * 10_001)),
+        ({"type": "string", "pattern": "^.*$"}, b'"a"b"'),
+        ({"type": "string", "format": "date"}, b'"2023-02-29"'),
+        ({"type": "number", "exclusiveMaximum": 1}, b"0.99999999999999999999"),
+        ({"properties": {"a": {"const": 1}}, "additionalProperties": True}, b'{"a": 1, "a": 2}'),
+        ({"properties": {"a": {"const": 1}}, "additionalProperties": True}, b'{"a": 1, "\\u0061": 2}'),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_loose_white_space_and_invalid_documents_are_impossible(playground, schema, text):
+    assert not playground.accepts(spec(schema), text)
+
+
+def test_any_json_object_is_an_object(playground):
+    assert playground.accepts(any_json_object("format"), {"a": [1, -2.5e-7, "é\n", {"b": None}], "": True})
+    assert all(isinstance(json.loads(text), dict) for text in playground.walks(any_json_object("format")))
+
+
+@pytest.mark.parametrize(
+    ("schema", "keyword"),
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"contains": {}}, "contains"),
+        ({"not": {"type": "null"}}, "not"),
+        ({"if": {}, "then": {}}, "if"),
+        ({"dependentRequired": {"a": ["b"]}}, "dependentRequired"),
+        ({"unevaluatedProperties": False}, "unevaluatedProperties"),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
+        ({"type": "integer", "oneOf": [{"minimum": 0}, {"enum": [1]}]}, "oneOf"),
+        ({"type": "number", "multipleOf": 0.1}, "multipleOf"),
+        ({"type": "integer", "multipleOf": 99_991}, "multipleOf"),
+        ({"type": "object", "minProperties": 2}, "minProperties"),
+        ({"type": "string", "format": "postcode"}, "format"),
+        ({"type": "string", "pattern": r"(a)\1"}, "pattern"),
+        ({"type": "string", "pattern": "("}, "pattern"),
+        ({"enum": []}, "enum"),
+        ({"type": "text"}, "type"),
+        ({"minLength": "3"}, "minLength"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
+        ({"$ref": "#/properties/a"}, "$ref"),
+        ({"$ref": "#/$defs/missing"}, "$ref"),
+    ],
+    ids=str,
+)
+def test_a_refusal_names_the_keyword_and_its_place(playground, schema, keyword):
+    with pytest.raises(RequestError) as refusal:
+        playground.compile(spec({"properties": {"a": schema}, "required": ["a"]}))
+    assert f"`{keyword}`" in str(refusal.value)
+    assert "#/properties/a" in str(refusal.value)
+    assert refusal.value.param == "schema"
+
+
+@pytest.mark.parametrize("schema", [False, {"properties": {"next": {"$ref": "#"}}, "required": ["next"]}])
+def test_a_schema_without_a_finite_document_is_refused(playground, schema):
+    with pytest.raises(RequestError, match="No document"):
+        playground.compile(spec(schema))
+
+
+def test_a_remote_reference_is_refused_and_never_fetched(playground):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        remote = {"$ref": f"http://127.0.0.1:{server.getsockname()[1]}/schema.json"}
+        for schema in (remote, {"enum": [{"a": 1}], "properties": {"a": remote}}):
+            with pytest.raises(RequestError, match="cannot be enforced"):
+                playground.compile(spec(schema))
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+
+
+LONG_URL = "https://www.example.org/" + "a-long-path/" * 7 + "%E6%97%A5" * 8
+
+
+class Colour(enum.Enum):
+    RED = "red"
+    GREEN = "green"
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+    lives: int = pydantic.Field(9, ge=0, le=9)
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"] = "dog"
+    colour: Colour = pydantic.Field(Colour.RED, description="Of the coat")
+
+
+class Tree(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="allow")
+    pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")] | None
+    children: list["Tree"] = []
+
+
+@pytest.mark.parametrize(
+    ("annotation", "example"),
+    [
+        (Tree, {"pet": {"kind": "dog"}, "children": [{"pet": None}], "age": 3}),
+        (dict[str, Any], {"a": [1]}),
+        (dict[Colour, Annotated[float, pydantic.Field(gt=0, lt=1)]], {"red": 0.25}),
+        (dict[Annotated[str, pydantic.Field(pattern="^a+$")], bool], {"aa": True}),
+        (tuple[int, str], [1, "a"]),
+        (datetime.datetime, "2024-02-29T10:00:00.5+01:00"),
+        (datetime.time, "23:59:59Z"),
+        (datetime.timedelta, "P1DT2H30M"),
+        (uuid.UUID, "123e4567-e89b-12d3-a456-426614174000"),
+        (pydantic.UUID4, "123e4567-e89b-42d3-a456-426614174000"),
+        (ipaddress.IPv4Address, "192.0.2.255"),
+        (ipaddress.IPv6Address, "2001:db8::1"),
+        (pydantic.AnyUrl, "https://example.org/a%20b?c=d#e"),
+        (Annotated[pydantic.AnyUrl, pydantic.UrlConstraints(max_length=2083)], LONG_URL),
+        (pydantic.Base64UrlBytes, "a-_b"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_pydantic_reads_what_its_schema_lets_through(playground, annotation, example):
+    adapter = pydantic.TypeAdapter(annotation)
+    assert playground.accepts(spec(adapter.json_schema()), example)
+    for text in playground.walks(spec(adapter.json_schema())):
+        adapter.validate_json(text)

@@ -1,0 +1,11 @@
+import contextlib
+
+import pytest
+
+from tests.support.ranks import RankedRig
+
+
+@pytest.fixture
+def ranked(tmp_path):
+    with contextlib.ExitStack() as stack:
+        yield lambda ranks, apart=False: stack.enter_context(contextlib.closing(RankedRig(tmp_path, ranks, apart)))

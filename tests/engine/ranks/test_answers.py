@@ -1,0 +1,106 @@
+"""On any number of ranks, nothing around a request changes its answer."""
+
+import contextlib
+import logging
+
+import pytest
+
+from benchmarks.deployments.checkpoints import write_copier
+from engine.config import Config, SpeculativeConfig
+from engine.grammar.spec import from_json_schema
+from tests.support.engine import Answer, accepted, drafted
+from tests.support.models import write_tiny_model
+from tests.support.quantized import quantize_checkpoint
+from tests.support.ranks import Replica
+from tests.support.sameness import check_sameness
+
+EAGER = {"adaptive": False, "num_speculative_tokens": 4}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "link", "seeds"),
+    [(2, "shared memory", 20), (3, "shared memory", 15), (4, "shared memory", 15), (3, "gloo", 3)],
+)
+def test_sameness_holds(ranked, caplog, ranks, link, seeds):
+    rig = ranked(ranks, apart=link == "gloo")
+    with caplog.at_level(logging.INFO, "forerun"):
+        outputs = [output for seed in range(seeds) for output in check_sameness(rig, 100 * ranks + seed)[0]]
+    assert f"{ranks} ranks, joined by {link}" in caplog.text
+    assert 0 < accepted(outputs) < drafted(outputs)
+
+
+@pytest.mark.parametrize(("ranks", "apart"), [(2, True), (3, False), (4, False)])
+def test_the_ranks_together_are_the_model(rig, ranked, ranks, apart):
+    request = rig.request(list(range(3, 300)), score_prompt=True, max_tokens=1)
+    alone, together = rig.plain(request), ranked(ranks, apart).plain(request)
+    expected = [each.logprob for each in alone.prompt_logprobs]
+    assert [each.logprob for each in together.prompt_logprobs] == pytest.approx(expected, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("speculative", "said"),
+    [
+        ({"method": "draft_model", "model": "draft", "draft_tensor_parallel_size": 1}, "on rank 0"),
+        ({"method": "draft_model", "model": "draft"}, "on every rank"),
+        ({"method": "self"}, "the self draft"),
+        ({"method": "eagle3", "model": "head"}, "the EAGLE-3 head"),
+    ],
+)
+def test_each_kind_of_model_drafts_beside_a_target_on_two_ranks(ranked, caplog, speculative, said):
+    """The target's embedding is padded to one size and the draft's to another, and no padding is ever sampled."""
+    rig = ranked(2)
+    folders = {"draft": rig.plan.draft.source, "head": str(rig.head), None: None}
+    with caplog.at_level(logging.INFO, "forerun"):
+        replica = rig.replica(speculative | EAGER | {"model": folders[speculative.get("model")]})
+    requests = [rig.request(id=str(seed), temperature=5.0, seed=seed, ignore_eos=True) for seed in range(3)]
+    outputs = replica.run(*requests)
+    assert said in caplog.text
+    for request in requests:
+        answer = Answer.of(outputs[request.id])
+        assert answer == rig.plain(request)
+        assert max(answer.tokens) < len(rig.vocabulary.token_bytes)
+        assert any("model" in output.drafted_by for output in outputs[request.id])
+
+
+def test_a_quantized_draft_on_every_rank_follows_a_schema(ranked, tmp_path):
+    rig = ranked(2)
+    draft, _ = quantize_checkpoint(write_tiny_model(tmp_path / "draft", dtype="float16"), "gptq", 4, 32, True)
+    schema = {"type": "object", "properties": {"name": {"type": "string", "maxLength": 9}}, "required": ["name"]}
+    request = rig.request(spec=from_json_schema(schema, "schema"), temperature=1.0)
+    outputs = rig.replica({"method": "draft_model", "model": str(draft)} | EAGER).run(request)["r"]
+    assert Answer.of(outputs) == rig.plain(request)
+    assert any("model" in output.drafted_by for output in outputs)
+
+
+def test_a_sharded_copy_of_the_target_is_always_right(ranked):
+    rig = ranked(3)
+    twin = {"method": "draft_model", "model": str(rig.folder), "quantization": "none"}
+    outputs = rig.replica(twin | EAGER).run(rig.request(temperature=1.0, ignore_eos=True))["r"]
+    assert accepted(outputs) == drafted(outputs) > 0
+
+
+def test_a_draft_with_a_shorter_context_than_the_prompt_rests(ranked, tmp_path):
+    rig = ranked(2)
+    short = write_tiny_model(tmp_path / "short", max_position_embeddings=32)
+    requests = [rig.request([5, 6, 7] * 20, "long"), rig.request([5, 6, 7] * 8, "crossing", ignore_eos=True)]
+    outputs = rig.replica({"method": "draft_model", "model": str(short)} | EAGER).run(*requests)
+    assert drafted(outputs["long"]) == 0 < drafted(outputs["crossing"])
+    assert [Answer.of(outputs[request.id]) for request in requests] == list(map(rig.plain, requests))
+
+
+@pytest.mark.parametrize(("method", "said"), [("auto", "as the target is quantized"), ("self", "the target itself")])
+def test_a_quantized_target_is_not_rounded_again(rig, tmp_path, caplog, method, said):
+    folder, _ = quantize_checkpoint(write_tiny_model(tmp_path / "model", dtype="float16"), "gptq", 4, 32, True)
+    config = Config(str(folder), tensor_parallel_size=3, speculative_config=SpeculativeConfig(method, **EAGER))
+    with caplog.at_level(logging.INFO, "forerun"), contextlib.closing(Replica(config)) as replica:
+        assert replica.answer(rig.request()) == replica.answer(rig.request(max_draft_tokens=0))
+    assert said in caplog.text
+
+
+def test_a_draft_of_300_tokens_is_accepted_whole_on_four_ranks(rig, tmp_path):
+    folder, passage = write_copier(tmp_path, 700)
+    lookup = SpeculativeConfig("ngram", num_speculative_tokens=300, adaptive=False, prompt_lookup_min=10)
+    with contextlib.closing(Replica(Config(str(folder), tensor_parallel_size=4, speculative_config=lookup))) as replica:
+        outputs = replica.run(rig.request(passage + passage[:10], max_tokens=690))["r"]
+    assert list(Answer.of(outputs).tokens) == passage[10:]
+    assert max(output.accepted for output in outputs) == 300

@@ -1,0 +1,71 @@
+"""Tokens and logprobs are bit-identical to those of the request run alone with speculation off."""
+
+import pytest
+
+from kernels.reference import ReferenceKernels
+from kernels.select import load_kernels
+from tests.support.engine import Rig, accepted, drafted
+from tests.support.sameness import check_sameness
+
+
+@pytest.mark.parametrize("first_seed", range(0, 240, 60))
+def test_nothing_around_a_request_changes_its_answer(rig, first_seed):
+    runs = [check_sameness(rig, seed) for seed in range(first_seed, first_seed + 60)]
+
+    outputs = [output for each, _ in runs for output in each]
+    assert {name for output in outputs for name in output.drafted_by} == {"prediction", "grammar", "lookup", "model"}
+    assert 0 < accepted(outputs) < drafted(outputs)
+    assert any(events.preemptions for _, events in runs)
+    assert any(events.cache_hits for _, events in runs)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_it_holds_in_the_other_dtypes(tmp_path, dtype):
+    rig = Rig(tmp_path, dtype=dtype)
+    for seed in range(1000, 1015):
+        check_sameness(rig, seed)
+
+
+def test_it_holds_on_the_reference_kernels(tmp_path):
+    rig = Rig(tmp_path, load_kernels("reference"))
+    for seed in range(2000, 2003):
+        check_sameness(rig, seed)
+
+
+class WithHead(Rig):
+    """Every drawn engine has an EAGLE-3 head and the smallest cache. The oracle's names no proposers, and has none."""
+
+    def engine(self, proposers=None, model=None, **options):
+        if proposers is None:
+            return super().engine(**options)
+        blocks = -(-(options["max_model_len"] - 1) // options["block_size"])
+        return super().engine(proposers, "eagle", **options | {"blocks": blocks})
+
+
+def test_it_holds_with_an_eagle_head(tmp_path, caplog):
+    rig = WithHead(tmp_path)
+    runs = [check_sameness(rig, seed) for seed in range(3000, 3030)]
+
+    outputs = [output for each, _ in runs for output in each]
+    assert any("model" in output.drafted_by[: output.accepted] for output in outputs)
+    assert any(events.preemptions for _, events in runs)
+    assert any(events.cache_hits for _, events in runs)
+    assert not [record for record in caplog.records if record.exc_info]  # a failure would only cost drafts
+
+
+class SplitSums(ReferenceKernels):
+    """Sums a product in two halves when it has several rows, as tuned libraries do."""
+
+    def linear(self, x, matrix, out, add=False):
+        if len(x) == 1:
+            return super().linear(x, matrix, out, add)
+        first = x.clone()
+        first[:, x.shape[1] // 2 :] = 0
+        super().linear(first, matrix, out, add)
+        return super().linear(x - first, matrix, out, add=True)
+
+
+def test_the_property_fails_when_the_order_of_a_sum_depends_on_the_batch(tmp_path):
+    rig = Rig(tmp_path, SplitSums())
+    with pytest.raises(AssertionError, match=r"seed \d+, request"):
+        list(map(check_sameness, [rig] * 3, range(2000, 2003)))
