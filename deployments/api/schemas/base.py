@@ -1,0 +1,38 @@
+"""The rules that every object of a request follows."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, Field, ValidationInfo, model_validator
+from pydantic_core import PydanticCustomError
+
+T = TypeVar("T")
+
+Items = Annotated[list[T], Field(fail_fast=True)]  # a million bad items must not make a million errors
+
+
+class Fields(BaseModel):
+    """`null` means absent. The names of unknown fields are added to the validation's context, if that is a set."""
+
+    # Fields of OpenAI or vLLM that cannot be honoured, each with the values that ask for nothing.
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sort_fields(cls, data: Any, info: ValidationInfo) -> Any:
+        if not isinstance(data, dict):
+            return data
+        given = {name: value for name, value in data.items() if value is not None}
+        declared = {field.alias or name for name, field in cls.model_fields.items()}
+        for name in given.keys() - declared:
+            if name in cls.unsupported:
+                if given[name] not in cls.unsupported[name]:
+                    raise refusal("This server does not support it", name)
+            elif isinstance(info.context, set):
+                info.context.add(name)
+        return given
+
+
+def refusal(reason: str, field: str) -> PydanticCustomError:
+    """An error for a whole object's validator to raise, which blames one of its fields."""
+    return PydanticCustomError("refused", "{reason}", {"reason": reason, "field": field})

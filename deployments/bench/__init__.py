@@ -1,0 +1,1 @@
+"""`forerun bench`: times any OpenAI-compatible server."""

@@ -1,0 +1,100 @@
+"""What `forerun serve` does with Ray: start one or join one, and deploy on it."""
+
+import contextlib
+import logging
+import os
+import re
+from collections.abc import Iterator
+from concurrent.futures import Future
+from pathlib import Path
+
+import ray
+from ray import serve
+from ray.exceptions import AuthenticationError, RayError
+from ray.serve.context import _get_global_client
+from ray.serve.exceptions import RayServeException
+
+from deployments.app import bind
+from deployments.private_ray import OBJECT_STORE_BYTES
+from deployments.processes import ending_descendants
+from deployments.settings.flags import Launch
+from engine.errors import StartupError
+from engine.plan import Plan
+
+_APPLICATION = "forerun"
+
+
+@contextlib.contextmanager
+def private(folder: Path) -> Iterator[None]:
+    """The environment must already be that of `private_environment`."""
+    try:
+        with contextlib.chdir(folder):  # Ray puts the working folder first on every process's import path
+            ray.init(
+                address="local",
+                num_cpus=os.cpu_count(),  # Ray would round a quota of half a core down to none
+                include_dashboard=False,
+                object_store_memory=OBJECT_STORE_BYTES,
+                logging_level=logging.ERROR,
+            )
+        yield
+    finally:
+        with ending_descendants():  # Ray does not wait for its workers to go
+            ray.shutdown()
+
+
+@contextlib.contextmanager
+def joined(address: str) -> Iterator[None]:
+    """Leaves the cluster as it was found."""
+    try:
+        ray.init(address=address, logging_level=logging.ERROR)
+    except (OSError, ValueError, RuntimeError, AuthenticationError) as error:
+        raise StartupError(f"Cannot join the Ray cluster at {address}: {_cause(str(error))}") from None
+    with contextlib.ExitStack() as stack:
+        stack.callback(ray.shutdown)
+        status = serve.status()
+        if _APPLICATION in status.applications:
+            raise StartupError(f"The Ray cluster at {address} already runs an application named {_APPLICATION}.")
+        stack.callback(_withdraw, serve_was_running=bool(status.proxies or status.applications))
+        yield
+
+
+def deploy(plan: Future[Plan], where: Launch, is_private: bool) -> None:
+    if plan.done():
+        plan.result()  # an error need not wait for Serve
+    level = {None: "error", "trace": "debug"}.get(where.uvicorn_log_level) or str(where.uvicorn_log_level)
+    logs = {"log_level": level.upper(), "enable_access_log": level in ("debug", "info")}
+    logging.getLogger("ray.serve").disabled = where.uvicorn_log_level is None
+    try:
+        serve.start(http_options={"host": where.host, "port": where.port}, logging_config=logs)
+        _check_listening(where)
+        serve.run(bind(plan.result(), is_private), name=_APPLICATION, logging_config=logs)
+    except (RuntimeError, TimeoutError, RayError, RayServeException) as error:
+        raise StartupError(_cause(_replica_failure() or str(error))) from None
+
+
+def _check_listening(where: Launch) -> None:
+    """A Serve that was already running keeps its own host and port."""
+    client = _get_global_client()
+    if client and ((http := client.http_config).host, http.port) != (where.host, where.port):
+        raise StartupError(f"Serve already listens on this cluster; give --host {http.host} --port {http.port}.")
+
+
+def _withdraw(serve_was_running: bool) -> None:
+    if serve_was_running or serve.status().applications.keys() - {_APPLICATION}:
+        serve.delete(_APPLICATION)
+    else:
+        serve.shutdown()
+
+
+def _replica_failure() -> str | None:
+    """Serve's exception only names a deployment that failed to start. Its status holds the traceback."""
+    application = serve.status().applications.get(_APPLICATION)
+    deployments = application.deployments.values() if application else ()
+    return next((each.message for each in deployments if each.status == "DEPLOY_FAILED"), None)
+
+
+def _cause(report: str) -> str:
+    """The sentence that a traceback, or any other long report, ends with."""
+    text = re.sub(r"\x1b\[[0-9;]*m", "", report).strip()
+    _, ours, sentence = text.rpartition(f"{StartupError.__module__}.{StartupError.__name__}: ")
+    return " ".join(sentence.split()) if ours else text.rpartition("\n")[2]

@@ -1,0 +1,65 @@
+"""`forerun serve`: start or join a Ray, deploy, wait for a signal, and leave nothing behind."""
+
+import multiprocessing
+import os
+import socket
+import time
+from concurrent.futures import Future, ProcessPoolExecutor
+
+from deployments.preparation import prepare, with_absolute_paths
+from deployments.private_ray import private_environment, private_folder
+from deployments.processes import ending_descendants, ignore_signals, interrupt_on_signals
+from deployments.settings.flags import Launch
+from engine.config import Config
+from engine.errors import StartupError
+from engine.plan import Plan
+
+
+def launch(config: Config, where: Launch) -> None:
+    """Serves until a signal arrives, which it raises as KeyboardInterrupt."""
+    address = where.address or os.environ.get("RAY_ADDRESS") or "local"
+    private = address == "local"
+    if private:
+        _check_port(where)
+    interrupt_on_signals()
+    with private_folder() as folder, ending_descendants():
+        plan = _prepare_meanwhile(with_absolute_paths(config))
+        os.environ.update(_logging_environment(where) | (private_environment(folder) if private else {}))
+
+        from deployments import cluster  # Ray reads its environment when it is imported
+
+        with cluster.private(folder) if private else cluster.joined(address):
+            interrupt_on_signals()  # Ray has put its own handler in place
+            cluster.deploy(plan, where, private)
+            print(f"forerun is ready at {where.url}", flush=True)
+            while True:
+                time.sleep(1)
+
+
+def _check_port(where: Launch) -> None:
+    family = socket.AF_INET6 if ":" in where.host else socket.AF_INET
+    try:
+        with socket.socket(family) as trial:
+            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            trial.bind((where.host, where.port))
+    except (OSError, TypeError) as error:
+        cause = getattr(error, "strerror", error)
+        raise StartupError(f"Cannot listen on --host {where.host} --port {where.port}: {cause}.") from None
+
+
+def _prepare_meanwhile(config: Config) -> Future[Plan]:
+    """In a process of its own, beside Ray's start; torch and transformers then leave memory with it."""
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("fork"), initializer=ignore_signals)
+    plan = pool.submit(prepare, config)
+    pool.shutdown(wait=False)
+    return plan
+
+
+def _logging_environment(where: Launch) -> dict[str, str]:
+    """The terminal shows forerun's lines as they were written, and Serve's only on request."""
+    return {
+        "RAY_SERVE_LOG_TO_STDERR": "1" if where.uvicorn_log_level else "0",
+        "RAY_DISABLE_WORKER_LOG_PREFIX": "1",
+        "RAY_DEDUP_LOGS": "0",
+        "PYTHONWARNINGS": os.environ.get("PYTHONWARNINGS") or "ignore::DeprecationWarning",  # Serve trips Ray's own
+    }

@@ -1,0 +1,44 @@
+"""Stopping on a signal, and leaving no process behind."""
+
+import contextlib
+import signal
+from collections.abc import Iterator
+from types import FrameType
+
+import psutil
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def interrupt_on_signals() -> None:
+    """The first stop signal raises KeyboardInterrupt. Later ones are ignored, so that cleaning up can finish."""
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        ignore_signals()
+        raise KeyboardInterrupt
+
+    for number in _STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, interrupt)
+
+
+def ignore_signals() -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+@contextlib.contextmanager
+def ending_descendants() -> Iterator[None]:
+    """After the block, kill the processes below this one: those of then, and those that the block orphaned."""
+    before = psutil.Process().children(recursive=True)
+    try:
+        yield
+    finally:
+        end({*before, *psutil.Process().children(recursive=True)})
+
+
+def end(processes: set[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(list(processes), timeout=3)

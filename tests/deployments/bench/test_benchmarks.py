@@ -1,0 +1,105 @@
+import asyncio
+import json
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from benchmarks import contest, race, worst_cases
+from benchmarks.results import Results
+from benchmarks.rows import THROUGHPUT, Goal, Lane, Prompts, Row
+from benchmarks.servers import Servers, Setting
+from deployments.bench.client import Timing
+from deployments.bench.traffic import Played, Run
+from deployments.bench.workloads import WORKLOADS
+
+SERVE = "import sys, tests.support.fake_openai as fake; fake.FakeOpenAI(int(sys.argv[-1])).serve_forever()"
+
+
+def fake(name):
+    return Setting(name, (sys.executable, "-c", SERVE, name))
+
+
+def fakes_alive():
+    return {child.cmdline()[3]: child for child in psutil.Process().children() if SERVE in child.cmdline()}
+
+
+@pytest.fixture
+def signals_restored():
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
+def test_only_the_server_whose_turn_it_is_runs(tmp_path):
+    async def take_turns():
+        for name in ("one", "two", "one"):
+            async with servers.turn(fake(name)):
+                running = {key for key, child in fakes_alive().items() if child.status() != psutil.STATUS_STOPPED}
+                assert running == {name}
+
+    servers = Servers(tmp_path)
+    try:
+        asyncio.run(take_turns())
+    finally:
+        servers.keep_only(())
+    assert not fakes_alive()
+    assert servers.footprints["two"].peak_bytes > 1e6
+
+
+@pytest.mark.usefixtures("signals_restored")
+def test_a_contest_alternates_and_outlives_a_server_that_does_not_start(tmp_path, capsys):
+    on, off = Lane("on", fake("one")), Lane("off", fake("one"), {"num_speculative_tokens": 0})
+    broken = Lane("broken", Setting("broken", (sys.executable, "-c", "pass")))
+    row = Row("chat", Prompts(2).of("chat"), THROUGHPUT, [Goal(on, [off], 1, exact=True), Goal(on, [broken], 1)])
+    assert contest.run("title", [row], tmp_path) == 1
+    turns = [line.split(", ")[2].split(":")[0] for line in capsys.readouterr().err.splitlines() if "wave" in line]
+    assert turns == ["on", "off", "broken", "broken", "off", "on"]
+    [verdict] = json.loads((tmp_path / "results.json").read_text())["rows"][0]["verdicts"]
+    assert (verdict["against"], verdict["identical"]) == ("off", True)
+    assert "broken: A server did not start" in (tmp_path / "results.md").read_text()
+    assert (tmp_path / "results.png").exists()
+    assert not fakes_alive()
+
+
+def test_the_fastest_rival_that_ran_every_wave_is_the_one_to_beat():
+    ours, plain, slow, quick = (Lane(name, fake(name)) for name in ("ours", "plain", "slow", "quick"))
+    results = Results(Row("row", [], THROUGHPUT, [Goal(ours, [plain, slow, quick], 1), Goal(ours, [plain], 1)]))
+
+    def record(**speeds):
+        for name, tokens in speeds.items():
+            results.runs[name].append(Run([Played([Timing(0.1, 1, 2, 5, tokens, ("a",), ("stop",), {})])], 1))
+
+    record(ours=60, plain=10, slow=25, quick=40)
+    assert results.outpaced() == [slow]
+    record(ours=30, plain=10, quick=20)
+    record(ours=20, plain=10, quick=10)
+    assert [(verdict.against, verdict.ratio) for verdict in results.verdicts()] == [("quick", 1.5), ("plain", 3)]
+
+
+def test_the_last_prompts_are_used_unless_others_are_asked_for():
+    def messages(waves):
+        return [episode.body["messages"] for wave in waves for episode in wave]
+
+    every = messages([WORKLOADS["chat"]()])
+    assert messages(Prompts(3).of("chat", 16)) == every[-48:]
+    assert messages(Prompts(2, first=1).of("chat")) == every[1:3]
+
+
+def test_only_the_predicting_lane_of_the_race_sends_a_prediction():
+    [row] = race.make_rows(race.parse_arguments(["--peers", "--rows", "edit"]))
+    assert [lane.name for lane in row.lanes if "prediction" in lane.adapt(row.waves[0])[0].body] == [
+        "forerun, prediction"
+    ]
+
+
+def test_every_row_can_be_made_and_its_lanes_differ_in_name():
+    files = [word for flag in ("--llama-server", "--gguf", "--draft-gguf") for word in (flag, __file__)]
+    rows = race.make_rows(race.parse_arguments(files))
+    rows += worst_cases.make_rows(worst_cases.parse_arguments(["--context", "100"]), Path("draft"))
+    assert len(rows) == len(race.ROWS) + len(worst_cases.ROWS)
+    for row in rows:
+        assert all(lane in row.lanes for goal in row.goals for lane in (goal.lane, *goal.against))
