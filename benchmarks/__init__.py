@@ -1,0 +1,1 @@
+"""Measurements of forerun against its peers and against the machine's limits."""

@@ -1,0 +1,49 @@
+"""The same step as transformers' `generate` takes it."""
+
+import statistics
+import time
+from itertools import pairwise
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from benchmarks.gpu.workload import Case, Workload, wait_for
+
+
+def time_steps(workload: Workload, device: torch.device) -> list[float]:
+    spec = workload.spec
+    config = transformers.AutoConfig.for_model(
+        "qwen2",
+        vocab_size=spec.vocab,
+        hidden_size=spec.hidden,
+        intermediate_size=spec.intermediate,
+        num_hidden_layers=spec.layers,
+        num_attention_heads=spec.heads,
+        num_key_value_heads=spec.kv_heads,
+        head_dim=spec.head_dim,
+        max_position_embeddings=spec.max_positions,
+    )
+    with device:
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, spec.dtype)).eval()
+    return [_time_step(workload, model, case) for case in workload.cases]
+
+
+def _time_step(workload: Workload, model: Any, case: Case) -> float:
+    prompts = torch.randint(workload.spec.vocab, (case.sequences, case.context or case.rows), device=model.device)
+    stamps: list[float] = []
+
+    def stamp(tokens: Tensor, scores: Tensor) -> Tensor:
+        wait_for(model.device)
+        stamps.append(time.perf_counter())
+        return scores
+
+    def generate(count: int) -> None:
+        options = {"attention_mask": torch.ones_like(prompts), "do_sample": False, "pad_token_id": 0}
+        model.generate(prompts, max_new_tokens=count, logits_processor=[stamp], **options)
+
+    if case.rows > 1:
+        return workload.seconds(lambda: generate(1))
+    generate(2 + workload.repeats)
+    return statistics.median(later - earlier for earlier, later in pairwise(stamps[1:]))

@@ -1,0 +1,181 @@
+"""Races forerun against its own plain decoding and against llama.cpp, through HTTP."""
+
+import argparse
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+from benchmarks import contest, machine
+from benchmarks.report import Report
+from benchmarks.rows import DECODING, PROMPTS, THROUGHPUT, Goal, Lane, Prompts, Row
+from benchmarks.servers import Setting, forerun
+from deployments.bench.comparison import SPECULATION_OFF
+
+# In this order, no more than two of forerun's servers are ever in memory.
+ROWS = ("plain", "chat", "sampled", "edit", "json", "prompts", "four", "streams", "grammar")
+PEERS = ("plain", "lookup", "draft", "chained")
+STREAMS = 16
+PLAIN_ROW = "plain decoding"
+SHORT_TURNS = 5  # times the waves, with shorter answers, where the ratio is close to 1 and the noise matters more
+PLAIN = "forerun, speculation off"
+
+
+def parse_arguments(words: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    contest.add_arguments(parser, ROWS, "build/race")
+    add = parser.add_argument
+    add("--llama-server", type=Path, help="llama.cpp's server, built for this processor.")
+    add("--gguf", type=Path, help="The target's weights, in the dtype that forerun serves.")
+    add("--draft-gguf", type=Path, help="The draft model's weights.")
+    add(
+        "--peers",
+        nargs="*",
+        choices=PEERS,
+        default=PEERS,
+        help="llama.cpp's settings, beside plain. None leaves it out.",
+    )
+    add("--every-peer", action="store_true", help="Keep timing settings that are far behind after the first wave.")
+    add("--llama-flags", default="", help="More flags for every setting.")
+    add(
+        "--llama-lookup-flags", default="--spec-ngram-simple-size-n 5 --spec-ngram-simple-size-m 24", help="For lookup."
+    )
+    draft_flags = "--spec-draft-n-max 8 --spec-draft-p-min 0.5 --spec-draft-sampling probabilistic"
+    add("--llama-draft-flags", default=draft_flags, help="For the draft model.")
+    arguments = parser.parse_args(words)
+    needed = ["llama_server", "gguf"] if arguments.peers else []
+    needed += ["draft_gguf"] if {"draft", "chained"} & set(arguments.peers) else []
+    for name in needed:
+        path = getattr(arguments, name)
+        if path is None or not path.is_file():
+            parser.error(f"--{name.replace('_', '-')} must name a file, for the peers {', '.join(arguments.peers)}")
+    return arguments
+
+
+def _peers(arguments: argparse.Namespace, slots: int) -> list[Lane]:
+    """llama.cpp in each setting that was asked for. Its plain decoding is always the first."""
+    lookup = shlex.split(arguments.llama_lookup_flags)
+    draft = ["--spec-draft-model", str(arguments.draft_gguf), *shlex.split(arguments.llama_draft_flags)]
+    speculation = {
+        "plain": [],
+        "lookup": ["--spec-type", "ngram-simple", *lookup],
+        "draft": ["--spec-type", "draft-simple", *draft],
+        "chained": ["--spec-type", "ngram-simple,draft-simple", *lookup, *draft],
+    }
+    lanes = []
+    for name in dict.fromkeys(["plain", *arguments.peers] if arguments.peers else []):
+        command = (
+            *(str(arguments.llama_server.absolute()), "--model", str(arguments.gguf), "--offline"),
+            *("--threads", str(machine.cores()), "--parallel", str(slots), "--kv-unified", "--ctx-size", "3072"),
+            *("--no-cache-prompt", "--cache-ram", "0"),  # what a fresh salt does for forerun
+            *speculation[name],
+            *shlex.split(arguments.llama_flags),
+        )
+        lanes.append(Lane(f"llama.cpp, {name}", Setting(f"llama-{name}-{slots}", command)))
+    return lanes
+
+
+class Race:
+    """The lanes, and a method for each of `ROWS`."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        model, draft = arguments.model, arguments.draft_model
+        self._prompts = Prompts(arguments.waves, arguments.first_prompt)
+        self._short_turns = Prompts(SHORT_TURNS * arguments.waves, arguments.first_prompt)
+        self._tokens: int = arguments.max_tokens
+        self._default = Lane("forerun, no flags", forerun("forerun", model))
+        self._drafted = Lane("forerun, draft model", forerun("forerun-draft", model, "--speculative-model", draft))
+        self._lookup = Lane(
+            "forerun, grammar and lookup", forerun("forerun-ngram", model, "--speculative-model", "ngram")
+        )
+        self._plain = Lane(PLAIN, self._default.server, SPECULATION_OFF)
+        self._peers = _peers(arguments, slots=1)
+        self._batch_peers = _peers(arguments, STREAMS)
+
+    def plain(self) -> Row:
+        waves = self._short_turns.of("chat", max_tokens=self._tokens // 4, ignore_eos=True)
+        return Row(PLAIN_ROW, waves, DECODING, [Goal(self._plain, self._peers[:1], 1.15)])
+
+    def chat(self) -> Row:
+        goals = [*self._gains(self._default, 1.5, 1.2), *self._gains(self._drafted, 1.8, 1.5)]
+        return Row("open chat", self._prompts.of("chat", max_tokens=self._tokens), DECODING, goals)
+
+    def sampled(self) -> Row:
+        waves = self._prompts.of("chat", max_tokens=self._tokens, temperature=0.8, top_k=0, top_p=1, min_p=0)
+        return Row("open chat at temperature 0.8", waves, DECODING, self._gains(self._drafted, 1.5, 1.3))
+
+    def edit(self) -> Row:
+        ratio = 4.5 if machine.has_avx512_bf16() else 3.0
+        predicted = replace(self._default, name="forerun, prediction", predicts=True)
+        goals = [
+            *self._gains(self._default, ratio, 1.5),
+            *self._gains(self._drafted, ratio, 1.5),
+            Goal(predicted, [self._plain], 3.5, exact=True),
+        ]
+        return Row("code edits", self._prompts.of("predicted-edit", max_tokens=self._tokens), DECODING, goals)
+
+    def json(self) -> Row:
+        goals = [*self._gains(self._default, 2.5, 1.5), *self._gains(self._drafted, 2.5, 1.5)]
+        return Row("extraction to JSON", self._prompts.of("json", max_tokens=self._tokens), DECODING, goals)
+
+    def prompts(self) -> Row:
+        goal = Goal(self._plain, self._peers[:1], 1.5)
+        return Row("long prompts", self._prompts.of("long", max_tokens=1), PROMPTS, [goal])
+
+    def four(self) -> Row:
+        """If four rows cost 1.2 times one, each of four streams runs at 1 / 1.2 of the speed of one alone."""
+        goal = Goal(replace(self._plain, name=f"{PLAIN}, 4 streams"), [replace(self._plain, streams=1)], 0.834)
+        waves = self._short_turns.of("chat", 4, max_tokens=self._tokens // 4, ignore_eos=True)
+        return Row("a step of 4 rows", waves, DECODING, [goal])
+
+    def streams(self) -> Row:
+        goals = [
+            Goal(self._default, [self._plain], 0.97, exact=True),
+            Goal(self._default, self._batch_peers, 1.2),
+            Goal(self._plain, self._batch_peers[:1], 1.0),
+        ]
+        return Row(
+            f"{STREAMS} streams", self._prompts.of("chat", STREAMS, max_tokens=self._tokens // 3), THROUGHPUT, goals
+        )
+
+    def grammar(self) -> Row:
+        plain = replace(self._plain, server=self._lookup.server)
+        free = Lane(f"{PLAIN}, no schema", plain.server, {**SPECULATION_OFF, "response_format": None})
+        goals = [Goal(self._lookup, [plain], 1.3, exact=True), Goal(plain, [free], 0.97)]
+        return Row("JSON without a model's drafts", self._prompts.of("json", max_tokens=self._tokens), DECODING, goals)
+
+    def _gains(self, lane: Lane, over_plain: float, over_peers: float) -> list[Goal]:
+        return [Goal(lane, [self._plain], over_plain, exact=True), Goal(lane, self._peers, over_peers)]
+
+
+def make_rows(arguments: argparse.Namespace) -> list[Row]:
+    race = Race(arguments)
+    return [getattr(race, name)() for name in ROWS if name in arguments.rows]
+
+
+def _add_bandwidth(report: Report, weights: Path | None) -> None:
+    least, bandwidth, most = (figure(report.bandwidths) for figure in (min, median, max))
+    report.facts["memory bandwidth"] = f"{bandwidth / 1e9:.1f} GB/s (from {least / 1e9:.0f} to {most / 1e9:.0f})"
+    plain = next((results.standings() for results in report.results if results.row.title == PLAIN_ROW), {})
+    if weights and weights.is_file() and PLAIN in plain:
+        streamed = plain[PLAIN].speed * weights.stat().st_size
+        report.facts["plain decoding reads"] = (
+            f"{streamed / 1e9:.1f} GB/s, {streamed / bandwidth:.0%} of that (goal: 75%)"
+        )
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    return contest.run(
+        arguments.model,
+        make_rows(arguments),
+        arguments.out,
+        every_rival=arguments.every_peer,
+        conclude=lambda report: _add_bandwidth(report, arguments.gguf),
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

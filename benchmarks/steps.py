@@ -1,0 +1,144 @@
+"""Times the parts of a step in one process: target passes by rows, a draft token, the sampler and lookup."""
+
+import argparse
+import random
+import timeit
+import tracemalloc
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from benchmarks import machine
+from engine.config import Config, SpeculativeConfig
+from engine.model.cache import KVCache
+from engine.model.decoder import Decoder, Span
+from engine.model.resolve import resolve
+from engine.model.weights import Weights, load_weights
+from engine.plan import Plan
+from engine.proposers.lookup import LookupProposer
+from engine.protocol import Request, Sampling, Stopping
+from engine.ranks.rank import Rank
+from engine.text.tokenizer import load_tokenizer
+from engine.text.vocabulary import Vocabulary
+from engine.worker.drafters import draft_model
+from engine.worker.generation import Generation, Language
+from kernels.cpu import CpuKernels
+from kernels.sampling import SampleRow, SampleRule
+
+CONTEXT = 200
+BLOCK_SIZE = 16
+ROWS = (1, 4, 8, 16, 32, 64)
+TURNS = 15
+LARGE_VOCAB = 152_064
+
+
+def seconds(action: Callable[[], object], repeats: int = 1) -> float:
+    return median(timeit.repeat(action, number=1, repeat=repeats))
+
+
+class Steps:
+    def __init__(self, plan: Plan, kernels: CpuKernels) -> None:
+        self._plan, self._kernels = plan, kernels
+        vocabulary = Vocabulary.from_tokenizer(load_tokenizer(plan.config))
+        self._language = Language(vocabulary, len(vocabulary.token_bytes), frozenset(), 1 << 20)
+        sources = sorted(Path(__file__).parents[1].glob("engine/**/*.py"))
+        self._text = vocabulary.encode("".join(source.read_text() for source in sources))
+        self._weights = load_weights(plan.target, plan.config, kernels)
+        self._cache = KVCache(plan.target, kernels, 2 * CONTEXT // BLOCK_SIZE, BLOCK_SIZE)
+        self._blocks = torch.arange(self._cache.blocks, dtype=torch.int32).numpy()
+        self._target = Decoder(plan.target, self._weights, self._cache, kernels, 2 * CONTEXT)
+        self._target.forward([Span(self._text[:CONTEXT], 0, self._blocks, 0)])
+
+    def passes(self) -> Iterator[tuple[str, str]]:
+        spans = {rows: Span(self._text[CONTEXT : CONTEXT + rows], CONTEXT, self._blocks, rows) for rows in ROWS}
+        passes = {rows: partial(self._target.forward, [span]) for rows, span in spans.items()}
+        yield "a pass of 1 row", self._against_streaming(passes[1], 1, self._weights)
+        for rows in ROWS[1:]:
+            ratio = median(seconds(passes[rows]) / seconds(passes[1]) for _ in range(TURNS))
+            yield f"a pass of {rows} rows", f"{ratio:.2f}× one row"
+
+    def draft_tokens(self) -> Iterator[tuple[str, str]]:
+        plan = self._plan
+        assert plan.draft
+        small = load_weights(plan.draft, plan.config, self._kernels, bits=8)
+        yield "a token of the draft model, int8", self._draft_token(plan, small)
+        alone = resolve(Config(plan.config.model))
+        yield "a token of the self draft, int4", self._draft_token(alone, self._weights.quantized(self._kernels, 4))
+
+    def sampler(self) -> Iterator[tuple[str, str]]:
+        logits = 3 * torch.randn(1, LARGE_VOCAB, generator=torch.Generator().manual_seed(0))
+        rules = {"greedy": SampleRule(LARGE_VOCAB), "top-p 0.9": SampleRule(LARGE_VOCAB, temperature=0.8, top_p=0.9)}
+        for name, rule in rules.items():
+            time = seconds(partial(self._kernels.sample, logits, [SampleRow(rule, 0)]), 50)
+            yield f"sampling from {LARGE_VOCAB:,} logits, {name}", f"{time * 1e6:.0f} µs"
+
+    def lookup(self) -> Iterator[tuple[str, str]]:
+        for shortest, longest in (1, 32), (10, 50):
+            for length in 5_000, 50_000:
+                name = f"lookup {shortest} to {longest}, {length:,} tokens of source code"
+                yield name, self._lookup(LookupProposer(shortest, longest, remember_answers=False), length)
+
+    def _generation(self, prompt: list[int]) -> Generation:
+        return Generation(Request("", tuple(prompt), Sampling(), Stopping(1 << 10)), self._language, None)
+
+    def _against_streaming(self, action: Callable[[], object], repeats: int, weights: Weights) -> str:
+        """Each turn has its own reading of the bandwidth, which on a shared machine changes by the second."""
+        turns = [(seconds(action, repeats), machine.read_bandwidth()) for _ in range(TURNS)]
+        time, bandwidth = map(median, zip(*turns, strict=True))
+        ratio = median(time * bandwidth / weights.nbytes for time, bandwidth in turns)
+        streaming = f"the time to stream its {weights.nbytes / 1e6:,.0f} MB at {bandwidth / 1e9:.0f} GB/s"
+        return f"{time * 1e3:.1f} ms, {ratio:.2f}× {streaming}"
+
+    def _draft_token(self, plan: Plan, weights: Weights) -> str:
+        """Through the proposer, so with Python and the sampler."""
+        model = draft_model(plan, Rank(self._kernels), weights, self._cache)
+        generation = self._generation(self._text[: CONTEXT + 1])
+        generation.blocks, generation.computed = self._blocks, CONTEXT
+
+        def draft() -> None:
+            (guess,) = model.guess([generation])
+            generation.extend_draft(guess.token if guess else 0)
+
+        return self._against_streaming(draft, 3, weights)
+
+    def _lookup(self, proposer: LookupProposer, length: int) -> str:
+        """A step commits one token, searches, and drafts up to four."""
+        chunks = [self._text[start : start + 500] for start in range(0, len(self._text) - 500, 500)]
+        text = [token for chunk in random.Random(0).choices(chunks, k=length // 500 + 1) for token in chunk]
+        generation, upcoming = self._generation(text[:length]), iter(text[length:])
+        tracemalloc.start()
+        guesser = proposer.begin(generation)
+        for _ in range(length // 1000):  # a long prompt is indexed over several guesses
+            guesser.guess()
+        size, _ = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+
+        def step() -> None:
+            generation.drop_draft()
+            generation.commit(next(upcoming))
+            while len(generation.draft) < 4 and (guess := guesser.guess()):
+                generation.extend_draft(guess.token)
+
+        return f"{seconds(step, 400) * 1e6:.0f} µs a step, {size / length:.0f} bytes a token"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="The target.")
+    parser.add_argument("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Its draft model.")
+    parser.add_argument("--isa", help="Force an instruction set, such as avx2.")
+    arguments = parser.parse_args()
+    kernels = CpuKernels(isa=arguments.isa)
+    plan = resolve(Config(arguments.model, speculative_config=SpeculativeConfig(model=arguments.draft_model)))
+    steps = Steps(plan, kernels)
+    print(f"{machine.describe()}; {kernels.description}\n\n| what | measured |\n| --- | --- |")
+    for part in steps.passes, steps.draft_tokens, steps.sampler, steps.lookup:
+        for name, figure in part():
+            print(f"| {name} | {figure} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
