@@ -3,6 +3,8 @@
 import contextlib
 import os
 import tempfile
+from collections.abc import Iterator
+from typing import IO
 
 import torch
 from torch import Tensor
@@ -15,7 +17,6 @@ from kernels.cpu import CpuKernels
 from kernels.cpu.board import Board, board_bytes
 
 _SPIN_SECONDS = 300e-6  # ranks with a core each arrive closer together than this, and waking one takes long
-_MEMORY_FOLDER = "/dev/shm"
 
 
 class SharedMemoryGroup:
@@ -38,19 +39,31 @@ class SharedMemoryGroup:
 
 
 def _share(peers: Peers, nbytes: int) -> Tensor:
-    """Zeros that every rank maps. Their file has a name only until then, so that a later crash leaves none behind."""
-    folder = _MEMORY_FOLDER if os.path.isdir(_MEMORY_FOLDER) else None
+    """Zeros that every rank maps."""
     try:
         with contextlib.ExitStack() as stack:
-            name = ""
+            offer = None
             if peers.rank == 0:
-                file = stack.enter_context(tempfile.NamedTemporaryFile(prefix="forerun-", dir=folder))
-                file.write(bytes(nbytes))  # a full disk is an error now, rather than a SIGBUS later
+                file, path = stack.enter_context(_passing_file())
+                file.write(bytes(nbytes))  # a lack of memory is an error now, rather than a SIGBUS later
                 file.flush()
-                name = file.name
-            name = peers.exchange(name)[0]
-            memory = torch.from_file(name, shared=True, size=os.path.getsize(name), dtype=torch.uint8)
+                offer = path, os.stat(path)
+            path, status = next(filter(None, peers.exchange(offer)))
+            if not os.path.samestat(os.stat(path), status):  # in another container, the path leads elsewhere
+                raise OSError(f"{path} is not the file of rank 0")
+            memory = torch.from_file(path, shared=True, size=nbytes, dtype=torch.uint8)
             peers.exchange(None)
     except OSError as error:
         raise StartupError(f"The ranks at {peers.host} cannot share memory: {error}.") from error
     return memory
+
+
+@contextlib.contextmanager
+def _passing_file() -> Iterator[tuple[IO[bytes], str]]:
+    """A file, and a path that opens it. On Linux it is in no folder, so that even a killed rank leaves none behind."""
+    if hasattr(os, "memfd_create"):
+        with open(os.memfd_create("forerun"), "wb") as unnamed:
+            yield unnamed, f"/proc/{os.getpid()}/fd/{unnamed.fileno()}"
+    else:
+        with tempfile.NamedTemporaryFile(prefix="forerun-") as named:
+            yield named, named.name

@@ -1,12 +1,13 @@
 """The collectives against plain torch, with threads as ranks."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from engine.ranks.distributed import DistributedGroup
-from engine.ranks.peers import Reception, join
+from engine.ranks.peers import Peers, Reception, join
 from engine.ranks.shared import SharedMemoryGroup
 from kernels.cpu import CpuKernels
 from tests.support.ranks import LOOPBACK
@@ -38,3 +39,17 @@ def test_sums_are_in_rank_order_on_every_rank_and_slices_join_on_rank_0(link, si
         totals, wholes = zip(*pool.map(run, range(size)), strict=True)
     assert all(torch.equal(total, sum(partials, start)) for total in totals)
     assert torch.equal(wholes[0], logits)
+
+
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs Linux")
+def test_shared_memory_is_never_in_a_folder_where_a_killed_rank_would_leave_it():
+    links = []
+
+    class Watched(Peers):
+        def exchange(self, value):
+            if value:
+                links.append(os.stat(value[0]).st_nlink)
+            return [value]
+
+    GROUPS["shared memory"](Watched())
+    assert links == [0]
