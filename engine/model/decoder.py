@@ -10,12 +10,8 @@ import torch
 from torch import Tensor
 
 from engine.model import device
-from engine.model.cache import KVCache
 from engine.model.forward import PASS_ROWS, ForwardPass, Stage
 from engine.model.inputs import Span, cut_into_passes
-from engine.model.shard import Group
-from engine.model.weights import Weights
-from engine.plan import ModelSpec
 from kernels.protocol import Kernels
 
 __all__ = ["PASS_ROWS", "Decoder", "Span"]
@@ -26,34 +22,19 @@ MAX_PROGRAMS = 256
 Program = list[Callable[[], None]]
 
 
-class Decoder:
+class Decoder(ForwardPass):
     """Runs a model over flat batches. Several decoders may share one cache, as the target and its `self` draft do.
 
-    With a `group`, the weights and the cache are its shard's, and every rank must make the same calls.
     After `forward`, `tapped` is float32 [rows, len(taps) * hidden]: the residual stream before the layers `taps`.
     """
 
-    def __init__(
-        self,
-        spec: ModelSpec,
-        weights: Weights,
-        cache: KVCache,
-        kernels: Kernels[Any, Any],
-        max_model_len: int,
-        group: Group | None = None,
-        taps: tuple[int, ...] = (),
-    ) -> None:
-        if not all(0 <= tap < spec.layers for tap in taps):
-            raise ValueError(f"The taps {taps} are not all among {spec.layers} layers.")
-        self.spec = spec
-        self.weights = weights
-        self.cache = cache
-        self._kernels = kernels
-        self._pass = ForwardPass(spec, weights, cache, kernels, max_model_len, group, taps)
-        self._inputs = device.new_inputs(kernels, PASS_ROWS, max_model_len, cache.block_size, cache.blocks)
-        self._logits = torch.empty(CAPTURE_ROWS, spec.vocab, dtype=torch.float32, device=kernels.device)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        kernels, cache = self.kernels, self.cache
+        self._inputs = device.new_inputs(kernels, PASS_ROWS, self.max_model_len, cache.block_size, cache.blocks)
+        self._logits = torch.empty(CAPTURE_ROWS, self.spec.vocab, dtype=torch.float32, device=kernels.device)
         self._programs: OrderedDict[tuple[int, int], tuple[Program, Tensor]] = OrderedDict()
-        self._tapped, self._rows = self._pass.tapped, 0
+        self._tapped, self._rows = self._pass_tapped, 0
         for rows in self._inputs.buckets:  # now, so that no step waits for a capture or runs out of memory in one
             self.forward([Span([0], 0, [cache.blocks], 1)] * rows)
 
@@ -64,7 +45,7 @@ class Decoder:
     def forward(self, spans: Sequence[Span]) -> Tensor:
         """Store the spans' KV. Returns float32 [sum of `Span.logits`, vocab], valid until the next call."""
         passes = list(cut_into_passes(spans, PASS_ROWS))
-        self._tapped, self._rows = self._pass.tapped, sum(len(span.tokens) for span in spans)
+        self._tapped, self._rows = self._pass_tapped, sum(len(span.tokens) for span in spans)
         if len(passes) == 1 and self._rows <= CAPTURE_ROWS:
             rows, wanted = self._inputs.stage(passes[0])
             bucket = self._inputs.bucket(rows)
@@ -79,8 +60,8 @@ class Decoder:
         row = done = 0
         for part in passes:
             rows, wanted = self._inputs.stage(part)
-            _run(stage.run for stage in self._stages(rows, logits[done : done + wanted]))
-            self._tapped[row : row + rows] = self._pass.tapped[:rows]
+            _run(stage.run for stage in self._staged(rows, logits[done : done + wanted]))
+            self._tapped[row : row + rows] = self._pass_tapped[:rows]
             row, done = row + rows, done + wanted
         return logits
 
@@ -89,17 +70,17 @@ class Decoder:
         shape = rows, wanted
         if shape not in self._programs:
             logits = self._logits[:wanted]
-            self._programs[shape] = capture(self._kernels, self._stages(rows, logits)), logits
+            self._programs[shape] = capture(self.kernels, self._staged(rows, logits)), logits
             if len(self._programs) > MAX_PROGRAMS:
                 self._programs.popitem(last=False)
         self._programs.move_to_end(shape)
         return self._programs[shape]
 
-    def _stages(self, count: int, logits: Tensor) -> Iterator[Stage]:
+    def _staged(self, count: int, logits: Tensor) -> Iterator[Stage]:
         """One pass over the `count` staged rows."""
         tokens, rows, wanted = self._inputs.views(count, len(logits))
         all_wanted = len(wanted) == count and count not in self._inputs.buckets
-        return self._pass.stages(tokens, rows, None if all_wanted else wanted, logits)
+        return self.stages(tokens, rows, None if all_wanted else wanted, logits)
 
 
 def capture(kernels: Kernels[Any, Any], stages: Iterable[Stage]) -> Program:
