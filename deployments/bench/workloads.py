@@ -1,6 +1,5 @@
 """What to send: the built-in workloads, or a user's file of requests."""
 
-import codecs
 import json
 import tomllib
 from collections.abc import Callable, Mapping
@@ -10,7 +9,10 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+from deployments import strict_json
 from deployments.bench.errors import BenchError
+from engine.errors import StartupError
+from engine.saved import read_text
 
 Json = dict[str, Any]
 
@@ -32,23 +34,21 @@ class Episode:
 def read_requests(path: Path) -> list[Episode]:
     """One request body a line, bare or under `body` as in OpenAI's batch files."""
     try:
-        lines = path.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()
-    except OSError as error:
-        raise BenchError(f"Cannot read {path}: {error.strerror}.") from error
+        lines = read_text(path).split("\n")  # not `splitlines`, since JSON strings may hold U+2028 and the like
+    except StartupError as error:
+        raise BenchError(str(error)) from error
     episodes = [_parse(line, f"{path}, line {number}") for number, line in enumerate(lines, 1) if line.strip()]
     if not episodes:
         raise BenchError(f"{path} holds no requests.")
     return episodes
 
 
-def _parse(line: bytes, place: str) -> Episode:
+def _parse(line: str, place: str) -> Episode:
     try:
-        body = json.loads(line.decode())
-    except UnicodeDecodeError as error:
-        raise BenchError(f"{place}: not UTF-8 text.") from error
+        body = strict_json.loads(line)
     except json.JSONDecodeError as error:
         raise BenchError(f"{place}: not JSON at column {error.colno} ({error.msg}).") from error
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise BenchError(f"{place}: {error}.") from error
     if isinstance(body, dict):
         body = body.get("body", body)

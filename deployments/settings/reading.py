@@ -7,9 +7,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from deployments.settings import flags
+from deployments.settings.config_file import read_config_file
 from deployments.settings.flags import Flag, Launch
 from deployments.settings.speculation import read_speculation
 from deployments.settings.values import convert, unknown
@@ -44,7 +43,7 @@ def _gather(arguments: Mapping[str, Any], spell: Spell) -> dict[str, Any]:
     given = _by_name(arguments, spell)
     if "config" in given:
         path = Path(convert(flags.CONFIG_FILE, given.pop("config"), spell("config"))).expanduser()
-        given = _by_name(_read_file(path), spell) | given
+        given = _by_name(read_config_file(path, [flag.name for flag in flags.ALL]), spell) | given
         if "config" in given:
             raise StartupError(f"The config file {path} cannot name another config file.")
     return given
@@ -62,18 +61,6 @@ def _by_name(arguments: Mapping[Any, Any], spell: Spell) -> dict[str, Any]:
         if value is not None:
             given[name] = value
     return given
-
-
-def _read_file(path: Path) -> dict[Any, Any]:
-    try:
-        content = yaml.safe_load(path.read_bytes())  # from bytes, YAML honours a byte-order mark
-    except OSError as error:
-        raise StartupError(f"The config file {path} cannot be read: {error.strerror}.") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise StartupError(f"The config file {path} is not valid YAML: {' '.join(str(error).split())}.") from None
-    if not isinstance(content, dict | None):
-        raise StartupError(f"The config file {path} must hold lines of the form `flag: value`.")
-    return content or {}
 
 
 def _converted(group: Sequence[Flag], given: Mapping[str, Any], spell: Spell) -> dict[str, Any]:

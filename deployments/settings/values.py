@@ -1,7 +1,6 @@
 """One value, as a string from a command line or typed by YAML or JSON, becomes what its flag holds."""
 
 import difflib
-import json
 import math
 import re
 from collections.abc import Iterable
@@ -9,6 +8,7 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from deployments import strict_json
 from deployments.settings.flags import SIZES, Flag
 from engine.errors import StartupError
 
@@ -31,8 +31,8 @@ def convert(flag: Flag, value: Any, label: str) -> Any:
 
 def json_object(value: Any, label: str) -> dict[str, Any]:
     try:
-        parsed = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError) as error:
+        parsed = strict_json.loads(value) if isinstance(value, str) else value
+    except ValueError as error:
         raise StartupError(f"{label} is not valid JSON: {error}.") from None
     if not isinstance(parsed, dict):
         raise StartupError(f"{label} must be a JSON object, not {value!r}.")
@@ -40,8 +40,11 @@ def json_object(value: Any, label: str) -> dict[str, Any]:
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> StartupError:
-    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0)[0]
-    return StartupError(f"Unknown {kind} {name}; the nearest is {nearest}.")
+    return StartupError(f"Unknown {kind} {name}; the nearest is {nearest(name, known)}.")
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    return difflib.get_close_matches(name, list(known), n=1, cutoff=0)[0]
 
 
 def _from_shorthand(flag: Flag, value: Any) -> Any:
@@ -63,4 +66,5 @@ def _typed(flag: Flag, value: Any, label: str) -> Any:
         return TypeAdapter(flag.type, config=ConfigDict(coerce_numbers_to_str=True)).validate_python(value)
     except ValidationError as error:
         wanted = error.errors()[0]["msg"].removeprefix("Input ").partition(", unable")[0]
-        raise StartupError(f"{label} {wanted}, not {value!r}.") from None
+        given = "" if flag.name == "api_key" else f", not {value!r}"
+        raise StartupError(f"{label} {wanted}{given}.") from None

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from engine.errors import StartupError
 from engine.model.files import one_line
-
-_LFS_POINTER = b"version https://git-lfs"
+from engine.saved import read_head
 
 
 class Checkpoint(Protocol):
@@ -84,10 +83,8 @@ class DummyCheckpoint:
 
 
 def _tensor_names(path: Path) -> list[str]:
+    read_head(path)  # names a Git LFS pointer as such
     try:
-        with path.open("rb") as raw:
-            if raw.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise StartupError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder.")
         with safe_open(path, framework="pt") as file:
             return list(file.keys())
     except SafetensorError as error:

@@ -1,6 +1,5 @@
 """A model's files, found in a folder or fetched from the hub."""
 
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 from engine.errors import StartupError
 from engine.model.progress import Progress
 from engine.plan import ModelSpec
+from engine.saved import read_json_object
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -64,15 +64,7 @@ class ModelFiles:
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         path = self.find(name)
-        if path is None:
-            return None
-        try:
-            content = json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
-            raise StartupError(f"{path} cannot be read as JSON ({one_line(error)}).") from error
-        if not isinstance(content, dict):
-            raise StartupError(f"{path} must hold a JSON object.")
-        return content
+        return None if path is None else read_json_object(path)
 
     def _download(self, name: str) -> Path | None:
         from huggingface_hub import errors, hf_hub_download

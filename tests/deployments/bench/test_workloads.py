@@ -24,10 +24,11 @@ def test_the_schemas_are_valid():
         jsonschema.Draft202012Validator.check_schema(episode.body["response_format"]["json_schema"]["schema"])
 
 
-def test_a_file_may_have_a_byte_order_mark_crlf_blank_lines_and_batch_records(tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_file_may_have_a_byte_order_mark_crlf_blank_lines_and_batch_records(tmp_path, encoding):
     path = tmp_path / "requests.jsonl"
     text = '\ufeff{"prompt": "a\u2028b"}\r\n\r\n  \n{"custom_id": "1", "body": {"messages": [], "prompt": null}}'
-    path.write_bytes(text.encode())
+    path.write_bytes(text.encode(encoding))
     assert [episode.body for episode in read_requests(path)] == [{"prompt": "a\u2028b"}, {"messages": []}]
 
 
@@ -39,7 +40,11 @@ def test_a_file_may_have_a_byte_order_mark_crlf_blank_lines_and_batch_records(tm
         (b"[]", "a request is"),
         (b'{"text": "a"}', "a request is"),
         (b'{"prompt": "a", "messages": []}', "a request is"),
-        pytest.param(b"[" * 100_000, "maximum recursion", id="deep"),
+        pytest.param(b"[" * 100_000, "it is nested too deeply", id="deep"),
+        (b'{"prompt": "a", "temperature": NaN}', "NaN is not a finite number"),
+        (b'{"prompt": "a", "logit_bias": {"5": -Infinity}}', "-Infinity is not a finite number"),
+        (b'{"prompt": "a", "top_p": 1e999}', "1e999 is not a finite number"),
+        (b'{"prompt": "a", "prompt": "b"}', "the key 'prompt' stands twice"),
     ],
 )
 def test_a_bad_line_is_named(tmp_path, line, cause):

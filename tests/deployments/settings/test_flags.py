@@ -96,24 +96,6 @@ def test_a_config_file_yields_to_the_command_line(tmp_path, encoding):
     assert launch.port == 9
 
 
-@pytest.mark.parametrize(
-    ("content", "complaint"),
-    [
-        ("a: [", "not valid YAML"),
-        ("- model", "flag: value"),
-        ("max-num-seq: 3", "nearest is --max-num-seqs"),
-        ("max-num-seqs: true", "not a switch"),
-        ("seed: 1\nconfig: other.yaml", "another config file"),
-        ("block-size: 1\nblock_size: 2", "twice"),
-    ],
-)
-def test_a_bad_config_file_is_one_sentence(tmp_path, content, complaint):
-    (tmp_path / "flags.yaml").write_text(content)
-    with pytest.raises(StartupError, match=complaint) as error:
-        read_flags({"model": "m", "config": str(tmp_path / "flags.yaml")})
-    assert "\n" not in str(error.value)
-
-
 def test_the_older_speculation_flags_fold_into_the_newer_one():
     older = config_of(
         "m --speculative-model [ngram] --num-speculative-tokens 5 --ngram-prompt-lookup-min 1 "

@@ -193,6 +193,10 @@ def test_the_settings_of_phi3_128k_serve_in_every_spelling(tmp_path):
     assert (spec.windows, spec.rope_frequencies[0]) == ((), 1 / 9)
     for older in "su", "yarn":
         assert plan_of(folder, rope_scaling={"type": older, **factors}).target == spec
+    for older in "su", "yarn":
+        assert (
+            plan_of(write_tiny_model(tmp_path, "phi3", rope_scaling={"type": older, **factors}, **keys)).target == spec
+        )
 
 
 def test_no_part_of_a_scaling_given_by_flag_is_dropped(tmp_path):

@@ -31,10 +31,26 @@ def test_a_literal_template_sees_special_tokens_and_the_requests_variables(model
     assert render(model, template, mood="!") == "Hi {{ 1 + 1 }}!<|im_end|>"
 
 
-def test_a_template_file_may_have_a_byte_order_mark_and_crlf(model, tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("template", "prompt"),
+    [
+        ("é\n{{ messages[0].role }}\n", "é\nuser"),
+        ("\n \n{% if true %}\n{{ 'a\nb' }}{% endif %}\n\n \n", "a\nb"),
+        ("{{ messages[0].role }}:\n\n\n", "user:\n\n"),
+    ],
+)
+def test_a_template_file_may_have_a_byte_order_mark_crlf_and_blank_lines(model, tmp_path, template, prompt, encoding):
     path = tmp_path / "chat.jinja"
-    path.write_bytes("é\r\n{{ messages[0].role }}\r\n".encode("utf-8-sig"))
-    assert render(model, str(path)) == "é\nuser"
+    path.write_text(template, encoding, newline="\r\n")
+    assert render(model, str(path)) == prompt
+
+
+@pytest.mark.parametrize(("line", "cause"), [(b"{% if %}", "not valid Jinja"), (b"{{ '\xe9' }}", "not UTF-8")])
+def test_a_bad_line_of_a_template_file_is_named(model, tmp_path, line, cause):
+    (tmp_path / "chat").write_bytes(b"\xef\xbb\xbf\r\n\r\n" + line)
+    with pytest.raises(StartupError, match=f"chat, line 3: {cause}"):
+        render(model, str(tmp_path / "chat"))
 
 
 @pytest.mark.parametrize(
@@ -59,6 +75,9 @@ def test_a_template_file_that_holds_no_template_stops_the_start(model, tmp_path,
         ("{{ 1 / 0 }}", "division by zero"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ raise_exception.__globals__.keys() }}", "unsafe"),
+        ("{% include 'pyproject.toml' %}", "no loader"),
+        ("{{ range(10 ** 9) | length }}", "Range too big"),
     ],
 )
 def test_a_template_that_fails_or_leaves_its_sandbox_fails_the_request(model, template, cause):
