@@ -1,0 +1,1 @@
+"""Generates the Grafana dashboards and the alert rules that stand beside this code."""
