@@ -1,5 +1,7 @@
 """The prefix cache and preemption, with real KV and real drafts."""
 
+import itertools
+
 import pytest
 
 from tests.support.engine import Answer, Scripted, accepted, drafted
@@ -96,3 +98,23 @@ def test_the_draft_model_rests_past_its_own_context(rig):
     assert Answer.of(outputs) == rig.plain(request)
     assert accepted(outputs) > 0
     assert not any(output.drafted_by for output in outputs if output.computed > 25)
+
+
+@pytest.mark.parametrize("model", ["small", "self"])
+def test_an_abort_after_any_step_frees_its_blocks_and_leaves_sound_ones_cached(rig, model):
+    """The two requests take turns in a cache of one, so the aborted one is also met waiting and preempted."""
+    first, aborted = (rig.request(PROMPT[index:][:14], str(index), ignore_eos=True, max_tokens=12) for index in (0, 1))
+    expected = rig.plain(first, 32), rig.plain(aborted, 32)
+    for steps in itertools.count():
+        engine = rig.engine(model=model, max_model_len=32, blocks=9, token_budget=8)
+        engine.scheduler.add([first])
+        engine.scheduler.add([aborted])
+        outputs = [output for _ in range(steps) for output in engine.step()]
+        if engine.scheduler.idle:
+            break
+        engine.scheduler.abort(aborted.id)
+        outputs = [output for output in outputs if output.request_id == first.id] + engine.run([]).get(first.id, [])
+        assert engine.scheduler.load().used_blocks == 0
+        assert (Answer.of(outputs), Answer.of(run(engine, aborted))) == expected
+    assert engine.scheduler.drain_events().preemptions > 0
+    assert drafted(outputs) > 0
