@@ -3,8 +3,10 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/installed
+SANITIZED := build/sanitize
+JOBS ?= 1
 
-.PHONY: serve test lint install
+.PHONY: serve test lint sanitize check-installs install
 
 serve: install
 	$(BIN)/forerun serve $(MODEL) $(FLAGS)
@@ -17,6 +19,22 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Python itself is not built with the sanitizers, so their runtime has to be loaded first. Two tests are left out, since
+# they measure the mapped pages that this build replaces.
+sanitize: $(SANITIZED)/built
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
+	$(BIN)/python -m pytest --noconftest -p tests.kernels.conftest -o pythonpath='$(SANITIZED) .' --capture=sys \
+		tests/kernels/sanitize/check_sanitizers.py tests/kernels/test_*.py tests/engine/ranks/test_groups.py \
+		-k 'not ([reference or gloo or commits_no_memory or returns_its_memory)' $(FLAGS)
+
+$(SANITIZED)/built: $(INSTALLED) tests/kernels/sanitize/pages.cpp
+	FORERUN_SANITIZE=1 $(BIN)/python setup.py --quiet build_ext --build-lib $(@D) --build-temp $(@D) --parallel $(JOBS)
+	touch $@
+
+check-installs: install
+	$(BIN)/python -m tests.installs $(FLAGS)
 
 install: $(INSTALLED)
 

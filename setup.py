@@ -19,11 +19,15 @@ AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni", "-mavx512bf16"]
 X86_FLAGS = {"avx2": AVX2, "avx512_bf16": AVX512}
 
+SANITIZE = os.environ.get("FORERUN_SANITIZE") == "1"  # `make sanitize` sets it
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1", "-g1"] if SANITIZE else []
+STAND_INS = {"pages": Path("tests/kernels/sanitize/pages.cpp")} if SANITIZE else {}
+
 
 def sources() -> list[str]:
     x86 = platform.machine().lower() in ("x86_64", "amd64")
     paths = [*sorted(SOURCES.glob("isa/*.cpp")), *sorted(SOURCES.glob("*.cpp"))]
-    return [str(path) for path in paths if x86 or path.stem not in X86_FLAGS]
+    return [str(STAND_INS.get(path.stem, path)) for path in paths if x86 or path.stem not in X86_FLAGS]
 
 
 class BuildKernels(build_ext):
@@ -31,13 +35,15 @@ class BuildKernels(build_ext):
 
     def build_extension(self, extension: Extension) -> None:
         def compile_file(source: str) -> str:
-            flags = FLAGS + X86_FLAGS.get(Path(source).stem, [])
+            flags = FLAGS + SANITIZERS + X86_FLAGS.get(Path(source).stem, [])
             return self.compiler.compile([source], self.build_temp, extension.define_macros, extra_postargs=flags)[0]
 
-        with ThreadPoolExecutor(os.cpu_count()) as threads:
+        with ThreadPoolExecutor(self.parallel or os.cpu_count()) as threads:
             objects = list(threads.map(compile_file, extension.sources))
+        # Of an inline function that several files share, the linker keeps the first copy. So the plainest go first.
+        objects.sort(key=lambda path: len(X86_FLAGS.get(Path(path).stem, [])))
         target = self.get_ext_fullpath(extension.name)
-        self.compiler.link_shared_object(objects, target, extra_postargs=["-pthread"], target_lang="c++")
+        self.compiler.link_shared_object(objects, target, extra_postargs=["-pthread", *SANITIZERS], target_lang="c++")
 
 
 digest = ("FORERUN_DIGEST", f'"{EXTENSION["source_digest"]()}"')

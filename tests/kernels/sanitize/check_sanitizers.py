@@ -1,0 +1,34 @@
+"""What only `make sanitize` runs."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kernels.cpu.extension import load_extension
+from tests.support.odd_shapes import check_odd_shapes
+
+OVERRUN = """
+import torch
+from kernels.cpu import CpuKernels
+
+x = torch.ones(1, 37)
+x.untyped_storage().resize_(36 * 4)
+CpuKernels().rms_norm(x, torch.ones(37), 1e-5, torch.empty(1, 37))
+"""
+
+
+def test_the_extension_under_test_reports_a_read_past_a_buffer(tmp_path):
+    environment = os.environ | {"PYTHONPATH": str(Path(load_extension().__file__).parent)}
+    run = subprocess.run([sys.executable, "-c", OVERRUN], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert run.returncode != 0
+    assert "AddressSanitizer" in run.stderr
+    assert "kernels/cpu/csrc/simd/" in run.stderr
+
+
+@pytest.mark.parametrize("first_seed", range(1000, 1500, 100))
+def test_many_more_odd_shapes(cpu, first_seed):
+    for seed in range(first_seed, first_seed + 100):
+        check_odd_shapes(cpu, seed)
