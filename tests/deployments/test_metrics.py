@@ -124,5 +124,5 @@ def test_the_request_log_shows_a_prompt_only_on_request(settings, endings, caplo
 
 def test_the_manual_lists_exactly_the_metrics_that_exist():
     page = render([Replica().metrics.collect(LOAD)]).decode()
-    manual = (Path(__file__).parents[2] / "docs/metrics.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs/monitoring.md").read_text(encoding="utf-8")
     assert set(re.findall(r"^\| `(\w+)", manual, re.M)) == set(re.findall(r"# TYPE forerun:(\w+)", page))
