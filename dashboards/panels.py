@@ -76,7 +76,7 @@ def board(title: str, queries: Queries, panels: Sequence[Panel]) -> dashboard.Da
     source = styles.DataSourceRef("prometheus", "${datasource}")
     gauge = f"{queries.prefix}:num_requests_running"
     others = dashboard.DashboardLink("forerun").type(models.DashboardLinkType.DASHBOARDS).tags(["forerun"])
-    others.build().placement = None  # the builder's default hides the link in a menu
+    others.build().placement = None  # type: ignore[assignment]  # the builder's default hides the link in a menu
     built = (
         dashboard.Dashboard(title)
         .uid(f"forerun-{title.lower()}")
