@@ -58,15 +58,21 @@ class Config:
     seed: int | None = _setting(None, "Seeds the seeds that unseeded requests are given.")
 
     served_model_name: tuple[str, ...] = _setting((), "The names that requests may use. Default: the model's.")
+    api_key: tuple[str, ...] = _setting(  # held as digests, so that no log or dashboard can show a key
+        (), "Bearer tokens, of which requests must carry one. Default: `FORERUN_API_KEY` or `VLLM_API_KEY`, if set."
+    )
     disable_log_requests: bool = _setting(False, "Do not log a line for each request that ends.")
     max_log_len: int = _setting(0, "How many of the prompt's token ids that line shows.", 0)
 
     max_num_seqs: int = _setting(64, "Most requests that run at once.", 1)
+    max_waiting_requests: int = _setting(1024, "Most requests a replica holds beyond those. More get a 429.", 0)
     max_num_batched_tokens: int = _setting(2048, "Most rows in one step.", 1)
     enable_prefix_caching: bool = _setting(True, "Reuse the KV of prompts' common beginnings.")
     block_size: int = _setting(16, "Tokens in a block of the KV cache.", 1)
 
     tensor_parallel_size: int = _setting(1, "Ranks in a replica. Each holds a shard of the model.", 1)
+    data_parallel_size: int = _setting(1, "Replicas. With `--max-replicas`, the fewest.", 1)
+    max_replicas: int | None = _setting(None, "Add replicas under load, up to this many.", 1)
 
     gpu_memory_utilization: float = _setting(
         0.9, "The share of a GPU's memory to use. The KV cache gets what the rest leaves of it.", 0.01, 1
@@ -84,3 +90,7 @@ class Config:
     enforce_eager: bool = _setting(False, "On a GPU, launch each kernel by itself instead of replaying CUDA graphs.")
     step_timeout: float = _setting(120.0, "Seconds after which a step counts as hung.", 1)
     metrics_prefix: str = _setting("forerun", "What metric names start with, before a colon.")
+
+    @property
+    def most_replicas(self) -> int:
+        return self.max_replicas or self.data_parallel_size

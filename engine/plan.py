@@ -58,11 +58,19 @@ class Plan:
     eos_ids: tuple[int, ...]
     sampling_defaults: Sampling
     eagle: "EagleSpec | None" = None  # never beside `draft`
+    replicas_per_machine: int = 1  # on CPUs, they divide its cores and its memory
 
     @property
     def model_names(self) -> tuple[str, ...]:
         """The names that requests may use; replies and metrics carry the first."""
         return self.config.served_model_name or (self.config.model,)
+
+    @property
+    def lineage(self) -> tuple[object, ...]:
+        """Replicas give the same tokens for the same request if this is equal. A redeployment may change it."""
+        config = self.config
+        weights = self.target, config.load_format, config.kernels, config.tensor_parallel_size
+        return *weights, config.tokenizer, self.max_model_len, self.eos_ids
 
     @property
     def draft_ranks(self) -> int:

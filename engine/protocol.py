@@ -56,6 +56,8 @@ class Request:
     max_draft_tokens: int | None = None  # this request's ceiling; 0 turns speculation off
     cache_salt: str = ""
     priority: int = 0  # lower goes first
+    generated: tuple[int, ...] = ()  # it resumes after these, which did not end it; never with `score_prompt`
+    alone: bool = False  # it may be what killed a replica, so its next tokens are made with nothing beside it
 
 
 @dataclass(frozen=True)

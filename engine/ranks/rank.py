@@ -51,7 +51,7 @@ class Rank:
         """By default the ranks of a machine share its cores equally."""
         config = plan.config
         neighbours = peers.exchange(peers.host).count(peers.host)
-        threads = threads or max(1, usable_cores() // neighbours)
+        threads = threads or max(1, usable_cores() // (neighbours * plan.replicas_per_machine))
         kernels = load_kernels(config.kernels, threads, graphs=not config.enforce_eager)
         return cls(kernels, _group(plan, peers, kernels, neighbours) if peers.size > 1 else None, peers, neighbours)
 

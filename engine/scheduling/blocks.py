@@ -19,6 +19,8 @@ class BlockPool:
         self._cached: OrderedDict[int, None] = OrderedDict()
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+        self._landmarks: dict[bytes, int] = {}
+        self._changes: dict[int, bool] = {}
 
     @property
     def empty(self) -> int:
@@ -27,6 +29,15 @@ class BlockPool:
     @property
     def free(self) -> int:
         return len(self._empty) + len(self._cached)
+
+    def landmarks(self) -> dict[int, bool]:
+        """The changes that lead from an empty cache to this one."""
+        return dict.fromkeys(self._landmarks.values(), True)
+
+    def drain_changes(self) -> dict[int, bool]:
+        """The landmarks that came (True) or went since the last call."""
+        changes, self._changes = self._changes, {}
+        return changes
 
     def take(self, count: int) -> list[int]:
         """Private blocks, at most `free` of them."""
@@ -57,7 +68,7 @@ class BlockPool:
             else:
                 self._empty.append(block)
 
-    def publish(self, key: bytes, block: int) -> None:
+    def publish(self, key: bytes, block: int, landmark: int | None = None) -> None:
         """Offer a held block that is full and will never be written again. It replaces a twin that nobody holds."""
         twin = self._block_of.get(key)
         if twin is not None:
@@ -66,6 +77,9 @@ class BlockPool:
             self._evict(twin)
         self._block_of[key] = block
         self._key_of[block] = key
+        if landmark is not None:
+            self._landmarks[key] = landmark
+            self._flip(landmark, True)
 
     def match(self, keys: Sequence[bytes], most: int) -> list[int]:
         """The blocks of the longest cached run of `keys[:most]`."""
@@ -86,5 +100,13 @@ class BlockPool:
 
     def _evict(self, block: int) -> None:
         del self._cached[block]
-        del self._block_of[self._key_of.pop(block)]
+        key = self._key_of.pop(block)
+        del self._block_of[key]
         self._empty.append(block)
+        if key in self._landmarks:
+            self._flip(self._landmarks.pop(key), False)
+
+    def _flip(self, landmark: int, cached: bool) -> None:
+        """Two changes cancel, so the record stays as small as the cache even if nobody drains it."""
+        if self._changes.pop(landmark, None) is None:
+            self._changes[landmark] = cached

@@ -1,9 +1,11 @@
 """What the scheduler knows about one request."""
 
 from array import array
-from hashlib import blake2b
 
 from engine.protocol import Capacity, Grant, Output, Request
+from engine.scheduling.prefixes import extend_keys
+
+TRIAL_TOKENS = 16  # what a suspect must commit alone. Its whole answer could hold up everyone else for minutes.
 
 
 class Entry:
@@ -16,9 +18,9 @@ class Entry:
     def __init__(self, request: Request, capacity: Capacity, serial: int, added_at: float) -> None:
         self.request = request
         self.id = request.id
-        self.rank = (request.priority, serial)
+        self.rank = (not request.alone, request.priority, not request.generated, serial)
         self.added_at = added_at
-        self.tokens = array("i", request.prompt)
+        self.tokens = array("i", request.prompt + request.generated)
         # The last token is never computed, so it needs no slot.
         self.end = min(capacity.max_model_len, len(request.prompt) + request.stopping.max_tokens) - 1
         self.ceiling = self.end if request.max_draft_tokens is None else request.max_draft_tokens
@@ -33,10 +35,15 @@ class Entry:
         self.published = 0  # this many blocks came from the prefix cache or were offered to it
         self.keys: list[bytes] = []
         self._block_size = capacity.block_size
+        self._alone_until = len(self.tokens) + TRIAL_TOKENS if request.alone else 0
         self._furthest = 0  # computed before any preemption
         self._granted_in = -1
         self._limit = 0
         self._hoped = 0  # where the last grant ends if a draft of the length asked for is accepted
+
+    @property
+    def alone(self) -> bool:
+        return len(self.tokens) < self._alone_until
 
     @property
     def backlog(self) -> int:
@@ -50,15 +57,7 @@ class Entry:
         return tokens // self._block_size
 
     def extend_keys(self, tokens: int) -> None:
-        """Name each full block among the first `tokens` by a hash of its parent's name and its own tokens."""
-        size = self._block_size
-        for start in range(len(self.keys) * size, tokens - size + 1, size):
-            parent = self.keys[-1] if self.keys else self._root_key()
-            self.keys.append(blake2b(parent + self.tokens[start : start + size].tobytes(), digest_size=32).digest())
-
-    def _root_key(self) -> bytes:
-        # Hashed in a domain of its own, so that no salt can pose as another salt's prefix.
-        return blake2b(self.request.cache_salt.encode(errors="surrogatepass"), digest_size=32, person=b"salt").digest()
+        extend_keys(self.keys, self.tokens, tokens, self._block_size, self.request.cache_salt)
 
     def place(self, cached: list[int], private: list[int]) -> None:
         self.blocks = cached + private

@@ -9,6 +9,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from engine.protocol import Capacity, Grant, Output, Request, Start, Step, StepResult
+from engine.scheduling.blocks import BlockPool
 from engine.scheduling.chunks import Chunker
 from engine.scheduling.entry import Entry
 from engine.scheduling.tables import Supply, Tables
@@ -60,8 +61,18 @@ class Scheduler:
     def idle(self) -> bool:
         return not (self._entries or self._departures or self._in_flight)
 
+    @property
+    def alone(self) -> str | None:
+        """The suspect that has the worker to itself."""
+        entry = next(iter(self._running.values()), None)
+        return entry.id if entry and entry.alone else None
+
+    @property
+    def pool(self) -> BlockPool:
+        return self._tables.pool
+
     def load(self) -> Load:
-        pool = self._tables.pool
+        pool = self.pool
         return Load(len(self._running), len(self._waiting), pool.total - pool.free, pool.total)
 
     def drain_events(self) -> Events:
@@ -74,7 +85,7 @@ class Scheduler:
         if len(ids) < len(choices) or not self._entries.keys().isdisjoint(ids):
             raise ValueError(f"A request id is used twice, among {sorted(ids)}.")
         longest = self._capacity.max_model_len - 1
-        if not all(0 < len(request.prompt) <= longest for request in choices):
+        if not all(0 < len(request.prompt) <= longest - len(request.generated) for request in choices):
             raise ValueError(f"A prompt must have from 1 to {longest} tokens.")
         for request in choices:
             entry = self._entries[request.id] = Entry(request, self._capacity, next(self._serials), self._clock())
@@ -90,7 +101,7 @@ class Scheduler:
 
     def plan(self) -> Step | None:
         """The next step, or None if there is nothing to send before the next result or request."""
-        if len(self._in_flight) == STEPS_IN_FLIGHT or not (self._grow() and self._admit()):
+        if len(self._in_flight) == STEPS_IN_FLIGHT or not (self._isolate() and self._grow() and self._admit()):
             return None
         self._tables.refill_reserve()
 
@@ -131,6 +142,16 @@ class Scheduler:
                 self._remove(entry)
         return outputs
 
+    def _isolate(self) -> bool:
+        """Clear the worker for a suspect that waits. False if that takes the result of the step in flight."""
+        if not (self._waiting and self._waiting.first.alone) or self.alone:
+            return True
+        if self._in_flight:
+            return False
+        for entry in list(self._running.values()):
+            self._preempt(entry)
+        return True
+
     def _grow(self) -> bool:
         """Find a slot for each running request's next row. False if that takes the result of the step in flight."""
         if self._tables.grow() is Supply.READY:
@@ -148,8 +169,8 @@ class Scheduler:
             return True
         decoding, prompts = self._split_running()
         allowance = self._chunker.allowance(len(decoding))
-        while self._waiting and len(self._running) < self._seats:
-            priority = self._waiting.priority
+        while self._waiting and len(self._running) < self._seats and not self.alone:
+            priority = self._waiting.first.request.priority
             if sum(entry.backlog for entry in prompts if entry.request.priority <= priority) >= allowance:
                 break
             entry = self._waiting.peek()
@@ -178,7 +199,7 @@ class Scheduler:
 
     def _start(self, entries: list[Entry]) -> tuple[tuple[Request, ...], tuple[Start, ...]]:
         arrivals = [entry for entry in entries if not entry.arrived]
-        for entry in arrivals:
+        for entry in (entry for entry in arrivals if not entry.request.generated):
             self._events.queue_seconds.append(self._clock() - entry.added_at)
             if self._capacity.prefix_caching:
                 self._events.cache_queries += len(entry.tokens)

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from engine.protocol import Capacity
 from engine.scheduling.blocks import BlockPool
 from engine.scheduling.entry import Entry
+from engine.scheduling.prefixes import landmark
 
 # One block in this many caches nothing, whether speculation is on or off. Room for drafts never evicts, so without
 # such a reserve there would be none once the prefix cache had filled up.
@@ -93,8 +94,9 @@ class Tables:
             return
         entry.extend_keys(entry.computed)
         for index in range(entry.published, full):
-            self.pool.publish(entry.keys[index], entry.blocks[index])
-            self._coming.discard(entry.keys[index])
+            key = entry.keys[index]
+            self.pool.publish(key, entry.blocks[index], landmark(key, index + 1))
+            self._coming.discard(key)
         entry.published = full
 
     def release(self, entry: Entry) -> None:

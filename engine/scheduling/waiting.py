@@ -11,7 +11,10 @@ PATIENCE = 8  # times that the first in line may be passed over
 
 
 class WaitingQueue:
-    """By priority, then by age; but near the front, among equal priorities, the longest cached prefix goes first."""
+    """Suspects first; then by priority, resumed before new, and by age.
+
+    Near the front, among those that differ only in age, the longest cached prefix goes first.
+    """
 
     def __init__(self, cached_blocks: Callable[[Entry], int]) -> None:
         self._cached_blocks = cached_blocks
@@ -21,9 +24,8 @@ class WaitingQueue:
         return len(self._entries)
 
     @property
-    def priority(self) -> int:
-        """That of the next request."""
-        return self._entries[0].request.priority
+    def first(self) -> Entry:
+        return self._entries[0]
 
     def add(self, entry: Entry) -> None:
         insort(self._entries, entry, key=attrgetter("rank"))
@@ -32,10 +34,10 @@ class WaitingQueue:
         del self._entries[bisect_left(self._entries, entry.rank, key=attrgetter("rank"))]
 
     def peek(self) -> Entry:
-        first = self._entries[0]
-        if first.passed_over >= PATIENCE:
+        first = self.first
+        if first.alone or first.passed_over >= PATIENCE:
             return first
-        peers = (entry for entry in self._entries[:WINDOW] if entry.request.priority == first.request.priority)
+        peers = (entry for entry in self._entries[:WINDOW] if entry.rank[:-1] == first.rank[:-1])
         return max(peers, key=self._cached_blocks)
 
     def admit(self, entry: Entry) -> None:

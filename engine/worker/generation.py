@@ -52,6 +52,9 @@ class Generation:
         eos_ids = () if stopping.ignore_eos and matcher is None else language.eos_ids
         self._end_ids = frozenset([*eos_ids, *stopping.token_ids])
         self._mask_without: dict[frozenset[int], Mask] = {}
+        for token in request.generated:  # the penalties, the grammar and the stop strings then stand where they stood
+            if self.commit(token):
+                raise ValueError("the request had already ended")
 
     @property
     def remaining(self) -> int:

@@ -110,7 +110,7 @@ def _models(plan: Plan, rank: Rank, loaded: _Loaded) -> tuple[Decoder, DraftMode
 def _load_on_host(plan: Plan, rank: Rank) -> _Loaded:
     def own_free_bytes() -> int:
         rank.peers.exchange(None)  # only once all have loaded does the machine's figure hold
-        return free_bytes() // rank.neighbours
+        return free_bytes() // (rank.neighbours * plan.replicas_per_machine)
 
     weights = load_weights(plan.target, plan.config, rank.kernels, shard=rank.shard)
     # The KV cache comes first: the self draft is only worth memory that would otherwise lie idle.
