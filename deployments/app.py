@@ -1,6 +1,7 @@
 """The Serve application: `serve run deployments.app:build model=MODEL [key=value ...]`."""
 
 import logging
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ from deployments.logs import log_to_terminal
 from deployments.placement import place, survey
 from deployments.preparation import prepare, with_absolute_paths
 from deployments.router import Router
+from deployments.scaling import DRAIN_SECONDS, replica_options
 from deployments.scheduler import SchedulerReplica
 from deployments.settings.reading import read_keys
 from engine.config import Config
@@ -24,6 +26,9 @@ _OPEN_CALLS = 100_000  # requests queue in the scheduler, which can batch and or
 
 # Both deployments are purely asynchronous, so Serve's extra threads would only add hand-overs.
 _ONE_EVENT_LOOP = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0"}
+
+# A router holds its clients' connections, so it stays off the nodes that come and go.
+_ON_THE_HEAD = {"resources": {"node:__internal_head__": 0.001}}
 
 
 def build(arguments: Mapping[str, Any]) -> serve.Application:
@@ -44,23 +49,32 @@ def _log_gpu_settings(config: Config) -> None:
 
 def bind(plan: Plan, private: bool = False) -> serve.Application:
     """`private` says that the Ray is forerun's own, which never grows."""
-    ranks = plan.config.tensor_parallel_size
-    placement = place(plan.config.kernels, survey(private), ranks)
-    plan = replace(plan, config=replace(plan.config, kernels=placement.kernels))
+    config = plan.config
+    cluster = survey(private)
+    placement = place(config.kernels, cluster, config.tensor_parallel_size, _replicas_to_fit(config, private))
+    plan = replace(plan, config=replace(config, kernels=placement.kernels))
     if not placement.gpus:
-        _log_gpu_settings(plan.config)
+        _log_gpu_settings(config)
+        plan = replace(plan, replicas_per_machine=math.ceil(config.data_parallel_size / cluster.machines))
+    actor = {"num_cpus": 0, "runtime_env": {"env_vars": _ONE_EVENT_LOOP}}
     shared: dict[str, Any] = {
         "max_ongoing_requests": _OPEN_CALLS,
         "max_constructor_retry_count": 1,  # what failed at start-up would fail again
-        "ray_actor_options": {"num_cpus": 0, "runtime_env": {"env_vars": _ONE_EVENT_LOOP}},
+        "graceful_shutdown_timeout_s": DRAIN_SECONDS,
+        "graceful_shutdown_wait_loop_s": 1,
     }
     scheduler = serve.deployment(
         name="Scheduler",
-        placement_group_bundles=[placement.bundle] * ranks,
+        ray_actor_options=actor,
+        placement_group_bundles=[placement.bundle] * config.tensor_parallel_size,
         health_check_period_s=2,
-        graceful_shutdown_wait_loop_s=0.5,
         logging_config={"log_level": "WARNING", "enable_access_log": False},
-        **shared,
+        **shared | replica_options(config),
     )(SchedulerReplica)
-    router = serve.deployment(name="Router", **shared)(serve.ingress()(Router))
+    router = serve.deployment(name="Router", ray_actor_options=actor | _ON_THE_HEAD, **shared)(serve.ingress()(Router))
     return router.bind(plan, scheduler.bind(plan, placement))
+
+
+def _replicas_to_fit(config: Config, private: bool) -> int:
+    """Into the cluster as it is. For the rest, any other Ray may grow."""
+    return config.most_replicas if private else config.data_parallel_size

@@ -43,6 +43,10 @@ class Channel:
             body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
             self._writer.write(_LENGTH.pack(len(body)) + body)
 
+    @property
+    def unsent_bytes(self) -> int:
+        return self._writer.transport.get_write_buffer_size()
+
     async def flush(self) -> None:
         """Wait until all that was sent has left, as a process must before it blocks its event loop."""
         with contextlib.suppress(OSError):
@@ -53,7 +57,8 @@ class Channel:
         return pickle.loads(await self._read(length))
 
     def close(self) -> None:
-        self._writer.close()
+        """What the other end has no room for is dropped, since it may never read again."""
+        self._writer.transport.abort()
 
     async def exchange_secrets(self, *, show: bytes, expect: bytes, first: bool) -> None:
         if first:

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import re
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
@@ -15,18 +16,21 @@ from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 
 from deployments.app import bind
-from deployments.private_ray import OBJECT_STORE_BYTES
+from deployments.private_ray import OBJECT_STORE_BYTES, PROXY_ENVIRONMENT
 from deployments.processes import ending_descendants
+from deployments.scaling import DRAIN_SECONDS
 from deployments.settings.flags import Launch
 from engine.errors import StartupError
 from engine.plan import Plan
 
 _APPLICATION = "forerun"
+_FLUSH_SECONDS = 2  # for the last bytes to pass the proxy
 
 
 @contextlib.contextmanager
 def private(folder: Path) -> Iterator[None]:
     """The environment must already be that of `private_environment`."""
+    os.environ.update(PROXY_ENVIRONMENT)  # only now, since this process has no event loop and has read its own
     try:
         with contextlib.chdir(folder):  # Ray puts the working folder first on every process's import path
             ray.init(
@@ -67,9 +71,18 @@ def deploy(plan: Future[Plan], where: Launch, is_private: bool) -> None:
     try:
         serve.start(http_options={"host": where.host, "port": where.port}, logging_config=logs)
         _check_listening(where)
-        serve.run(bind(plan.result(), is_private), name=_APPLICATION, logging_config=logs)
+        routers = serve.run(bind(plan.result(), is_private), name=_APPLICATION, logging_config=logs)
+        routers.broadcast("wait_until_serving").results()
     except (RuntimeError, TimeoutError, RayError, RayServeException) as error:
         raise StartupError(_cause(_replica_failure() or str(error))) from None
+
+
+def drain() -> None:
+    """Returns once every request that was accepted has its answer."""
+    with contextlib.suppress(TimeoutError, RayError, RayServeException):
+        routers = serve.get_app_handle(_APPLICATION)
+        if any(routers.broadcast("drain").results(timeout_s=DRAIN_SECONDS)):
+            time.sleep(_FLUSH_SECONDS)
 
 
 def _check_listening(where: Launch) -> None:

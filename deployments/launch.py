@@ -1,22 +1,24 @@
 """`forerun serve`: start or join a Ray, deploy, wait for a signal, and leave nothing behind."""
 
+import logging
 import multiprocessing
 import os
 import socket
-import time
 from concurrent.futures import Future, ProcessPoolExecutor
 
 from deployments.preparation import prepare, with_absolute_paths
 from deployments.private_ray import private_environment, private_folder
-from deployments.processes import ending_descendants, ignore_signals, interrupt_on_signals
+from deployments.processes import ending_descendants, ignore_signals, interrupt_on_signals, wait_for_termination
 from deployments.settings.flags import Launch
 from engine.config import Config
 from engine.errors import StartupError
 from engine.plan import Plan
 
+logger = logging.getLogger("forerun")
+
 
 def launch(config: Config, where: Launch) -> None:
-    """Serves until a signal arrives, which it raises as KeyboardInterrupt."""
+    """Serves until a signal arrives. SIGTERM lets the open requests finish; any other is a KeyboardInterrupt."""
     address = where.address or os.environ.get("RAY_ADDRESS") or "local"
     private = address == "local"
     if private:
@@ -32,8 +34,10 @@ def launch(config: Config, where: Launch) -> None:
             interrupt_on_signals()  # Ray has put its own handler in place
             cluster.deploy(plan, where, private)
             print(f"forerun is ready at {where.url}", flush=True)
-            while True:
-                time.sleep(1)
+            wait_for_termination()
+            logger.info("Finishing the open requests. Another signal stops at once.")
+            cluster.drain()
+            ignore_signals()
 
 
 def _check_port(where: Launch) -> None:

@@ -6,6 +6,7 @@ from typing import get_args
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
 from prometheus_client.registry import Collector
 
+from deployments.messages import Counts, Refusal
 from engine.plan import Plan
 from engine.protocol import Output, Phases, ProposerName, StepResult
 from engine.scheduling.scheduler import Events, Load
@@ -48,6 +49,10 @@ class Metrics:
         self._latency = histogram("e2e_request_latency_seconds", "From arrival to the last token.")
         self._compile_time = histogram("grammar_compile_seconds", "Compiling one grammar.")
 
+        self._failovers = counter("request_failovers", "Requests taken over from a replica that was lost.")
+        self._refused = counter("requests_refused", "Requests that a router turned away, by reason.", "reason")
+
+        gauge("replica_start_time_seconds", "When the replica became ready, in Unix time.").set_to_current_time()
         self._speedup.set(1)
         self._phases = [self._step_seconds.labels(phase) for phase in Phases._fields]
         # A series that starts at zero shows its first increase in a rate.
@@ -56,6 +61,8 @@ class Metrics:
                 series.labels(proposer)
         for reason in ("stop", "length", "abort", "error"):
             self._ended.labels(reason)
+        for reason in get_args(Refusal):
+            self._refused.labels(reason)
 
     def step_ran(self, result: StepResult, events: Events) -> None:
         for phase, seconds in zip(self._phases, result.seconds, strict=True):
@@ -91,8 +98,14 @@ class Metrics:
         if reason in ("stop", "length"):
             self._latency.observe(seconds)
 
-    def grammar_compiled(self, seconds: float) -> None:
-        self._compile_time.observe(seconds)
+    def failed_over(self, requests: int) -> None:
+        self._failovers.inc(requests)
+
+    def add_router_counts(self, counts: Counts) -> None:
+        for reason, count in counts.refusals.items():
+            self._refused.labels(reason).inc(count)
+        for seconds in counts.compile_seconds:
+            self._compile_time.observe(seconds)
 
     def total(self, counter: str) -> float:
         """The sum of a counter's series. The name has no prefix."""

@@ -24,6 +24,7 @@ class Cluster(NamedTuple):
     can_add_gpu: bool | None  # None where an autoscaler may exist that does not say what it can add
     interprets: bool = False  # Triton runs on the CPU
     cpus: float = 0
+    machines: int = 1  # that have CPUs to give
 
 
 class Placement(NamedTuple):
@@ -38,7 +39,8 @@ class Placement(NamedTuple):
         return {"CPU": self.cpus, "GPU": self.gpus} if self.gpus else {"CPU": self.cpus}
 
 
-def place(kernels: KernelsName, cluster: Cluster, ranks: int = 1) -> Placement:
+def place(kernels: KernelsName, cluster: Cluster, ranks_each: int = 1, replicas: int = 1) -> Placement:
+    ranks = ranks_each * replicas
     # With fewer cores than ranks, an equal number of ranks shares each. Ray counts in ten-thousandths.
     cpus = 10_000 // math.ceil(ranks / cluster.cpus) / 10_000 if cluster.cpus >= 1 else 1
     within_reach = cluster.gpus > 0 or cluster.can_add_gpu
@@ -47,9 +49,10 @@ def place(kernels: KernelsName, cluster: Cluster, ranks: int = 1) -> Placement:
     if kernels != "triton" or cluster.interprets:
         return Placement(kernels, 0, cpus)
     if cluster.gpus < ranks and cluster.can_add_gpu is None:
-        logger.warning("%d of %d GPUs are in sight, so the replica will wait for the rest.", cluster.gpus, ranks)
+        logger.warning("%d of %d GPUs are in sight, so replicas will wait for the rest.", cluster.gpus, ranks)
     elif cluster.gpus < ranks and not cluster.can_add_gpu:
-        remedy = "lower --tensor-parallel-size or use" if cluster.gpus else "use"
+        sizes = "--tensor-parallel-size" if replicas == 1 else "the number of replicas or of their ranks,"
+        remedy = f"lower {sizes} or use" if cluster.gpus else "use"
         raise StartupError(
             f"--kernels triton needs an NVIDIA GPU for each rank, and Ray has {cluster.gpus} of {ranks} and can add "
             f"none; {remedy} --kernels cpu."
@@ -68,7 +71,9 @@ def survey(private: bool) -> Cluster:
     if ceilings := state.get_max_resources_from_cluster_config():
         can_add = ceilings.get("GPU", 0) > 0
     resources = ray.cluster_resources()
-    return Cluster(int(resources.get("GPU", 0)), False if private else can_add, interprets, resources.get("CPU", 0))
+    machines = sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes()) or 1
+    gpus, cpus = int(resources.get("GPU", 0)), resources.get("CPU", 0)
+    return Cluster(gpus, False if private else can_add, interprets, cpus, machines)
 
 
 def launcher_can_add_gpu(config: Mapping[str, Any]) -> bool | None:

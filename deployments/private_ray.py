@@ -12,6 +12,9 @@ OBJECT_STORE_BYTES = 128 * 2**20  # only prompts and grammars pass through it, a
 
 _LONGEST_FOLDER = 20  # Ray's sockets lie deep below the folder, and the path of a socket has about 100 bytes
 
+# With gRPC and one event loop, Serve's proxy takes a response from a router only as fast as the client reads it.
+PROXY_ENVIRONMENT = {"RAY_SERVE_PROXY_USE_GRPC": "1", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0"}
+
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps the node on loopback
     "RAY_AUTH_MODE": "token",  # each Serve replica still binds a gRPC port on all addresses

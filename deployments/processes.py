@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import time
 from collections.abc import Iterator
 from types import FrameType
 
@@ -20,6 +21,15 @@ def interrupt_on_signals() -> None:
     for number in _STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, interrupt)
+
+
+def wait_for_termination() -> None:
+    """Returns on SIGTERM, with the next stop signal an interrupt again. Any other interrupts as before."""
+    arrived: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, frame: arrived.append(number))
+    while not arrived:
+        time.sleep(0.2)
+    interrupt_on_signals()
 
 
 def ignore_signals() -> None:

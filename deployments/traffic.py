@@ -28,8 +28,8 @@ class _Progress:
     prompt: tuple[int, ...]
     first_choice: bool  # as in a reply's usage, the choices of a prompt count it once
     arrived_at: float
-    last_token_at: float = 0.0
-    tokens: int = 0
+    last_token_at: float
+    tokens: int
 
 
 class Traffic:
@@ -43,7 +43,12 @@ class Traffic:
 
     def arrived(self, choices: Sequence[Request]) -> None:
         for index, choice in enumerate(choices):
-            self._requests[choice.id] = _Progress(choice.prompt, index == 0, self._clock())
+            now = self._clock()
+            self._requests[choice.id] = _Progress(choice.prompt, index == 0, now, now, len(choice.generated))
+
+    def moved(self, request_id: str) -> None:
+        """It will resume, here or elsewhere."""
+        del self._requests[request_id]
 
     def advanced(self, output: Output) -> None:
         if output.drafted_by:

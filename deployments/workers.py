@@ -11,14 +11,11 @@ from ray.exceptions import RayActorError, RayTaskError
 from deployments.actors import FollowerActor, WorkerActor
 from deployments.channel import Channel, listen
 from deployments.placement import Placement
+from deployments.replica import WorkerLost
 from engine.errors import StartupError
 from engine.plan import Plan
 from engine.protocol import Capacity, Step, StepResult
 from engine.ranks.peers import RankLost
-
-
-class WorkerLost(Exception):
-    """A rank has died or hangs. The message says which."""
 
 
 class WorkerLink:

@@ -3,6 +3,8 @@
 from collections.abc import AsyncGenerator, Sequence
 from typing import Protocol
 
+from deployments.api.admission import Admission
+from deployments.messages import Refusal
 from engine.protocol import Output, Request
 
 
@@ -10,11 +12,17 @@ class Unavailable(Exception):
     """No replica can serve the request. The message says why."""
 
 
+class Poisonous(Exception):
+    """The request kills the replicas that run it."""
+
+
 class Backend(Protocol):
+    admission: Admission
+
     def generate(self, choices: Sequence[Request]) -> AsyncGenerator[Output, None]:
         """Run the choices of one prompt until each has finished. Closing the generator aborts them.
 
-        Raises `Unavailable`.
+        Raises `Unavailable` or `Poisonous`.
         """
 
     async def healthy(self) -> bool:
@@ -25,3 +33,6 @@ class Backend(Protocol):
 
     def grammar_compiled(self, seconds: float) -> None:
         """Record the time that one compilation took."""
+
+    def refused(self, reason: Refusal) -> None:
+        """Record that a request was turned away."""

@@ -14,6 +14,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from deployments.api.backend import Backend, Unavailable
 from deployments.api.errors import handle_errors
 from deployments.api.exchange import JsonRoute
+from deployments.api.gate import Admitted, Gate
 from deployments.api.intake import Intake
 from deployments.api.job import Job
 from deployments.api.reply import Reply
@@ -51,6 +52,7 @@ def create_app(plan: Plan, backend: Backend) -> FastAPI:
     )
     app.state.validator = Validator()
     handle_errors(app)
+    app.add_middleware(Gate, backend=backend, key_digests=plan.config.api_key)
     app.include_router(_generation_routes(plan, backend, intake, compiler))
     app.include_router(_token_routes(intake))
     app.include_router(_status_routes(plan, backend, app.version))
@@ -74,7 +76,7 @@ def _generation_routes(plan: Plan, backend: Backend, intake: Intake, compiler: G
     async def answer(job: Job) -> Response:
         if job.grammar is not None:
             job = job.compiled(await compiler.compile(job.grammar))
-        return await Reply(job, backend, plan.model_names[0]).response()
+        return Admitted(backend.admission, len(job.writers), Reply(job, backend, plan.model_names[0]).response)
 
     @router.post("/v1/chat/completions", response_model=replies.ChatCompletion)
     async def chat(body: ChatRequest) -> Response:

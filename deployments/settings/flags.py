@@ -87,16 +87,7 @@ INERT = (
     Flag("tool_call_parser", "The format of tool calls comes from the chat template."),
 )
 
-ONLY_ONE = (
-    Flag("pipeline_parallel_size", "Stages of a pipeline.", int),
-    Flag("data_parallel_size", "Replicas.", int),
-    Flag("max_replicas", "Most replicas.", int),
-)
-
-UNSUPPORTED = (
-    Flag("api_key", "A bearer token for the routes."),
-    Flag("max_waiting_requests", "A bound on the queue."),
-)
+STAGES = Flag("pipeline_parallel_size", "Stages of a pipeline.", int)
 
 SHORT = {"tensor_parallel_size": "-tp", "data_parallel_size": "-dp", "pipeline_parallel_size": "-pp"}
 SIZES = frozenset({"max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes"})
@@ -106,7 +97,6 @@ GROUPS = (
     ("Only for forerun serve", LAUNCH),
     ("Older speculation flags", OLDER),
     ("Accepted, and change nothing", INERT),
-    ("Accepted only as 1", ONLY_ONE),
-    ("Not supported yet", UNSUPPORTED),
+    ("Accepted only as 1", (STAGES,)),
 )
 ALL = tuple(flag for _, group in GROUPS for flag in group)

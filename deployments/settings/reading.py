@@ -7,6 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from deployments.access import read_api_keys
 from deployments.settings import flags
 from deployments.settings.config_file import read_config_file
 from deployments.settings.flags import Flag, Launch
@@ -71,8 +72,11 @@ def _config(given: Mapping[str, Any], spell: Spell) -> Config:
     _refuse_unsupported(given, spell)
     if "model" not in given:
         raise StartupError(f"No model is given; set {spell('model')} to a hub name or a folder.")
-    plain = [flag for flag in flags.ENGINE if flag.name != "speculative_config"]
-    config = Config(**_converted(plain, given, spell), speculative_config=read_speculation(given, spell))
+    plain = [flag for flag in flags.ENGINE if flag.name not in ("speculative_config", "api_key")]
+    keys = read_api_keys(given.get("api_key"), spell("api_key"))
+    config = Config(**_converted(plain, given, spell), speculative_config=read_speculation(given, spell), api_key=keys)
+    if config.most_replicas < config.data_parallel_size:
+        raise StartupError(f"{spell('max_replicas')} cannot be less than {spell('data_parallel_size')}.")
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", config.metrics_prefix):
         raise StartupError(
             f"{spell('metrics_prefix')} must be letters, digits and underscores, with no digit first, "
@@ -86,12 +90,9 @@ def _config(given: Mapping[str, Any], spell: Spell) -> Config:
 
 
 def _refuse_unsupported(given: Mapping[str, Any], spell: Spell) -> None:
-    for flag in flags.UNSUPPORTED:
-        if flag.name in given:
-            raise StartupError(f"{spell(flag.name)} is not supported yet.")
-    for name, count in _converted(flags.ONLY_ONE, given, spell).items():
-        if count != 1:
-            raise StartupError(f"{spell(name)} {count} is not supported yet; only 1 is.")
+    stages = flags.STAGES.name
+    if (count := _converted([flags.STAGES], given, spell).get(stages, 1)) != 1:
+        raise StartupError(f"{spell(stages)} {count} is not supported yet; only 1 is.")
 
 
 def _log_inert(given: Mapping[str, Any], spell: Spell) -> None:

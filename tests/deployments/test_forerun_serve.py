@@ -20,7 +20,7 @@ from tests.support.server import forerun_serve, total, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the client says of /v1/completions
 
-STEP_TIMEOUT = 15
+STEP_TIMEOUT = 10
 HELLO = [{"role": "user", "content": "Hello"}]
 LONG = {"model": "tiny", "prompt": "Hello", "max_tokens": 16_000, "temperature": 0}
 
@@ -33,6 +33,7 @@ def server(tmp_path_factory):
     (folder / "engine.py").write_text("raise ImportError('the working folder is on the import path')")
     flags = ["--seed", "1234", "--trust-remote-code", "--speculative-model=[ngram]", "--num_speculative_tokens=5"]
     flags += ["--ngram-prompt-lookup-min=2", f"--step-timeout={STEP_TIMEOUT}", "--kv-cache-memory-bytes=16M"]
+    flags += ["--max-waiting-requests=16"]
     with contextlib.ExitStack() as stack:
         dead_end = stack.enter_context(socket.socket())  # bound, but not listening
         dead_end.bind(("127.0.0.1", 0))
@@ -165,33 +166,60 @@ def test_only_the_port_of_the_api_and_those_behind_a_token_are_open(server):
         assert len(on_all_addresses) <= ("ServeReplica" in " ".join(process.cmdline())), process.cmdline()
 
 
-@pytest.mark.parametrize(("victim", "complaint"), [("WorkerActor", "worker died"), (":Scheduler", "replica failed")])
-def test_a_dead_process_fails_its_requests_and_the_replica_is_replaced(server, victim, complaint):
+def test_a_request_beyond_the_queue_is_a_429_and_the_others_are_answered(server):
+    with ThreadPoolExecutor(1) as pool:
+        with frozen_worker(server):
+            reply = pool.submit(complete, server, prompt=["a", "b"], n=40)
+            wait_until(lambda: held(server) == 80)
+            with pytest.raises(openai.RateLimitError) as error:
+                complete(server)
+        assert len(reply.result().choices) == 80
+    assert error.value.response.headers["retry-after"] == "1"
+    assert server.metric("requests_refused_total", reason="queue_full") == 1
+
+
+def test_a_stream_that_is_not_read_stops_being_generated_until_it_is_read(server):
+    """Unchecked, its 60 MB would pile up in Serve."""
+    body = LONG | {"max_tokens": 8000, "n": 8, "logprobs": 20, "ignore_eos": True, "stream": True}
+    before = server.metric("generation_tokens_total")
+    with server.http.stream("POST", "/v1/completions", json=body) as response:
+        lines = response.iter_lines()
+        next(lines)
+        wait_until(lambda: held(server) == 0, 200)
+        paused_at = server.metric("generation_tokens_total")
+        assert paused_at - before < 32_000
+        assert complete(server).usage.completion_tokens == 8
+        for number, _ in enumerate(lines):
+            if number % 1000 == 0 and server.metric("generation_tokens_total") > paused_at + 8:
+                break
+        else:
+            pytest.fail("the stream never went on")
+    wait_until(lambda: held(server) == 0)
+
+
+def test_a_worker_that_hangs_while_idle_turns_health_red_and_requests_wait_for_its_replacement(server):
     before = complete(server).choices
-    with ThreadPoolExecutor(1) as pool, frozen_worker(server) as worker:
-        reply = pool.submit(complete, server)
-        wait_until(lambda: held(server) == 1)
-        server.process_titled(victim).kill()
-        with pytest.raises(openai.InternalServerError, match=complaint) as error:
-            reply.result()
-    assert error.value.status_code == 503
-    assert server.health() == 503
-    server.wait_ready()
-    assert worker not in server.processes()
-    assert complete(server).choices == before
-
-
-def test_a_worker_that_hangs_while_idle_turns_health_red(server):
     with frozen_worker(server) as worker:
         wait_until(lambda: server.health() == 503, 3 * STEP_TIMEOUT)
-        wait_until(lambda: worker not in server.processes())
-    wait_until(lambda: "--step-timeout" in server.output)
+        assert complete(server).choices == before
+        assert worker not in server.processes()
+    assert "--step-timeout" in server.output
+    assert server.health() == 200
 
 
-def test_sigterm_leaves_no_process_and_no_folder(server):
+def test_sigterm_lets_open_requests_finish_and_leaves_no_process_and_no_folder(server):
     (raylet,) = [process for process in server.processes() if process.name() == "raylet"]
     folder = Path(raylet.environ()["RAY_TMPDIR"])
-    server.process.send_signal(signal.SIGTERM)
+    expected = complete(server).choices
+    with ThreadPoolExecutor(1) as pool:
+        with frozen_worker(server):
+            reply = pool.submit(complete, server)
+            wait_until(lambda: held(server) == 1)
+            server.process.send_signal(signal.SIGTERM)
+            wait_until(lambda: server.health() == 503)
+            with pytest.raises(openai.InternalServerError, match="shutting down"):
+                complete(server)
+        assert reply.result().choices == expected
     assert server.wait_exit() == 0
     assert server.processes() == []
     assert not folder.exists()

@@ -63,5 +63,6 @@ def test_a_head_without_a_gpu_sees_that_one_can_be_added(tmp_path, monkeypatch, 
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr(ray, "is_initialized", lambda: connected)
     monkeypatch.setattr(ray, "cluster_resources", lambda: {"CPU": 8.0})
+    monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Resources": {"CPU": 8.0}}])
     monkeypatch.setattr(placement.state, "get_max_resources_from_cluster_config", lambda: None)
     assert survey(private=False).can_add_gpu

@@ -14,6 +14,7 @@ import openai
 import uvicorn
 from fastapi import FastAPI
 
+from deployments.api.admission import Admission
 from deployments.api.routes import create_app
 from engine.protocol import Finish, Output
 from tests.support.models import tiny_tokenizer
@@ -25,6 +26,9 @@ HELLO = [{"role": "user", "content": "Hello"}]
 class RecordingBackend:
     def __init__(self):
         self.is_healthy = True
+        self.room = 100_000
+        self.admission = Admission(lambda: self.room)
+        self.refusals = []
         self.compilations = []
         self.requests = []
         self.running = set()
@@ -46,6 +50,9 @@ class RecordingBackend:
 
     def grammar_compiled(self, seconds):
         self.compilations.append(seconds)
+
+    def refused(self, reason):
+        self.refusals.append(reason)
 
 
 class ScriptedBackend(RecordingBackend):

@@ -17,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from deployments.private_ray import private_environment, private_folder
 
 SCRIPTS = Path(sysconfig.get_path("scripts"))
+_AMBIENT = ("RAY_ADDRESS", "FORERUN_API_KEY", "VLLM_API_KEY")
 START_SECONDS = 400  # generous, for a machine that is busy with something else
 
 
@@ -25,12 +26,12 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def wait_until(condition, seconds=60):
+def wait_until(condition, seconds=60, pause=0.1):
     """Returns the condition's first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.1)
+        time.sleep(pause)
     return value
 
 
@@ -46,6 +47,7 @@ def total(samples, name, **labels):
 class Server:
     def __init__(self, process, port, log):
         self.process = process
+        self.port = port
         self.url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, http_client=self.http)
@@ -61,14 +63,13 @@ class Server:
         with contextlib.suppress(httpx.TransportError):
             return self.http.get("/health").status_code
 
-    def wait_ready(self):
-        def ready():
-            assert self.process.poll() is None, self.output
-            self.processes()
-            time.sleep(0.4)
-            return self.health() == 200
+    def is_running(self):
+        assert self.process.poll() is None, self.output
+        self.processes()
+        return True
 
-        wait_until(ready, START_SECONDS)
+    def wait_ready(self):
+        wait_until(lambda: self.is_running() and self.health() == 200, START_SECONDS, pause=0.5)
         return self
 
     def wait_exit(self):
@@ -88,8 +89,11 @@ class Server:
                 self._seen.update(psutil.Process(self.process.pid).children(recursive=True))
         return [process for process in self._seen if _title(process)]
 
+    def processes_titled(self, part):
+        return [process for process in self.processes() if part in _title(process)]
+
     def process_titled(self, part):
-        (process,) = [process for process in self.processes() if part in _title(process)]
+        (process,) = self.processes_titled(part)
         return process
 
     def kill(self):
@@ -106,7 +110,7 @@ class Server:
 def forerun_serve(*words, port=None, cwd=None):
     """Yields at once; `wait_ready` or `wait_exit` comes next."""
     port = port or free_port()
-    with _started([SCRIPTS / "forerun", "serve", *words, f"--port={port}"], port, cwd, {}) as server:
+    with started([SCRIPTS / "forerun", "serve", *words, f"--port={port}"], port, cwd, {}) as server:
         yield server
 
 
@@ -114,16 +118,18 @@ def forerun_serve(*words, port=None, cwd=None):
 def serve_run(*words, port, cwd=None):
     """`serve run` would start a Ray that is open to the network, so it gets the environment of a private one."""
     command = [SCRIPTS / "serve", "run", "--address=local", *words]
-    with private_folder() as folder, _started(command, port, cwd, private_environment(folder)) as server:
+    with private_folder() as folder, started(command, port, cwd, private_environment(folder)) as server:
         yield server
 
 
 @contextlib.contextmanager
-def _started(command, port, cwd, variables):
-    environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"} | variables
+def started(command, port, cwd, variables, stdin=None):
+    environment = {name: value for name, value in os.environ.items() if name not in _AMBIENT} | variables
     environment["CUDA_VISIBLE_DEVICES"] = ""
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
-        process = subprocess.Popen(command, cwd=cwd, env=environment, stdout=log, stderr=log, process_group=0)
+        process = subprocess.Popen(
+            command, cwd=cwd, env=environment, stdin=stdin, stdout=log, stderr=log, process_group=0
+        )
         server = Server(process, port, Path(log.name))
         try:
             yield server

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from deployments.access import is_allowed
 from deployments.settings.command_line import parse
 from deployments.settings.flags import INERT, Launch, spell
 from deployments.settings.manual import manual
@@ -146,12 +147,12 @@ def test_a_default_lookup_bound_gives_way_to_the_one_given(flag, length):
         ("""m --speculative-config '{"num_speculative_tokens": 3}' --num-speculative-tokens 4""", "give only one"),
         ("m --ngram-prompt-lookup-min 5 --ngram-prompt-lookup-max 4", r"-min \(5\) is above"),
         ("m -tp 0", "--tensor-parallel-size must be at least 1"),
-        ("m -dp 2", "--data-parallel-size 2 is not supported yet"),
+        ("m -dp 3 --max-replicas 2", "--max-replicas cannot be less than --data-parallel-size"),
         ("m --pipeline-parallel-size 2", "--pipeline-parallel-size 2 is not supported yet"),
         ("m --speculative-draft-tensor-parallel-size 0", "-parallel-size must be at least 1"),
         ("m --gpu-memory-utilization 90", "--gpu-memory-utilization must be .*1"),
         ("m --gpu-memory-utilization nan", "--gpu-memory-utilization must be"),
-        ("m --api-key hunter2", r"^--api-key is not supported yet\.$"),
+        ("m --api-key hünter2", r"^--api-key must be text [^2]*$"),
     ],
 )
 def test_a_bad_flag_is_refused_by_name(line, complaint):
@@ -196,3 +197,15 @@ def test_light_processes_import_nothing_heavy(program, heavy):
     assert result.returncode == 0, result.stderr
     assert "deployments" in result.stderr.split()
     assert not heavy & set(result.stderr.split())
+
+
+@pytest.mark.parametrize("variable", ["FORERUN_API_KEY", "VLLM_API_KEY"])
+def test_the_api_key_comes_from_the_flag_or_else_the_environment_and_only_its_digest_is_kept(monkeypatch, variable):
+    monkeypatch.setenv(variable, "ambient\n")
+    for line, key in ("m", b"ambient"), ("m --api-key typed", b"typed"):
+        config, _ = read(line)
+        assert [each for each in (b"ambient", b"typed") if is_allowed(b"Bearer " + each, config.api_key)] == [key]
+        assert key.decode() not in repr(config)
+    monkeypatch.setenv(variable, "")
+    with pytest.raises(StartupError, match=f"{variable} must be .* not empty"):
+        read("m")

@@ -1,0 +1,45 @@
+"""Makes a response wait for a client that reads slowly.
+
+Serve's `send` never waits: it appends to a queue without a bound, which the proxy empties. Serve has no public view of
+that queue, so this finds it in the function's closure, and a test of a live server holds it to that.
+"""
+
+import asyncio
+import inspect
+from collections.abc import Sized
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+_MOST_QUEUED_BYTES = 256 << 10
+_LONGEST_PAUSE_SECONDS = 0.5
+
+
+class Paced:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        queued = 0
+
+        async def paced_send(message: Message) -> None:
+            nonlocal queued
+            await send(message)
+            queued += len(message.get("body", b""))
+            if queued > _MOST_QUEUED_BYTES:
+                await _until_empty(_queue_behind(send))
+                queued = 0
+
+        await self._app(scope, receive, paced_send)
+
+
+def _queue_behind(send: Send) -> Sized:
+    """Empty for any other server's `send`, which waits by itself."""
+    closure = inspect.getclosurevars(send).nonlocals if inspect.isfunction(send) else {}
+    return getattr(closure.get("result_queue"), "_message_queue", ())
+
+
+async def _until_empty(queue: Sized) -> None:
+    pause = 0.001
+    while len(queue):
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)

@@ -1,0 +1,146 @@
+"""All the replicas that a router can reach, as one backend."""
+
+import asyncio
+import logging
+from collections import Counter, deque
+from collections.abc import AsyncGenerator, Callable, Sequence
+
+from deployments.api.admission import Admission
+from deployments.api.backend import Unavailable
+from deployments.channel import Address, Channel, listen
+from deployments.messages import HEARTBEAT_SECONDS, Counts, Hello, Refusal
+from deployments.metrics import render
+from deployments.routing.choice import choose
+from deployments.routing.flight import Flight
+from deployments.routing.link import Link
+from engine.config import Config
+from engine.protocol import Output, Request
+from engine.scheduling.prefixes import landmarks
+
+logger = logging.getLogger("forerun")
+
+REPLACEMENT_SECONDS = 600.0  # a large model takes minutes to load
+_SCRAPE_SECONDS = 3.0
+_LAST_RESORT_BEATS = 30  # enough for a request that had arrived to be tokenized and its grammar compiled
+
+
+class Fleet:
+    """Implements `deployments.api.backend.Backend`. Replicas call in at the address that `open` returns."""
+
+    def __init__(self, config: Config, kill: Callable[[str], None]) -> None:
+        self.admission = Admission(self._room)
+        self._config = config
+        self._kill = kill
+        self._links: list[Link] = []
+        self._stirred = asyncio.Event()  # a replica may have become usable
+        self._refusals: Counter[Refusal] = Counter()
+        self._compile_seconds: deque[float] = deque(maxlen=10_000)
+
+    async def open(self, host: str) -> Address:
+        self._server, address = await listen(host, self._follow)
+        self._watcher = asyncio.create_task(self._watch())
+        return address
+
+    @property
+    def serving(self) -> list[Link]:
+        return [link for link in self._links if not (link.silent or link.draining)]
+
+    async def generate(self, choices: Sequence[Request]) -> AsyncGenerator[Output, None]:
+        flight = Flight(choices)
+        while True:
+            links = await self._usable()
+            submit = flight.submission()
+            marks = self._landmarks(submit.choices[0]) if len(links) > 1 else {}
+            with choose(links, marks, self._config).running(submit, marks.keys()) as mailbox:
+                while isinstance(arrival := await mailbox.get(), Output):
+                    yield flight.record(arrival)
+                    if not flight.unfinished:
+                        return
+            flight.interrupted(arrival)
+
+    async def healthy(self) -> bool:
+        return bool(self.serving) and not self.admission.closed
+
+    async def metrics(self) -> bytes:
+        self._hand_over_counts()
+        answers = [link.scrape() for link in self._links if not link.silent]
+        if answers:
+            await asyncio.wait(answers, timeout=_SCRAPE_SECONDS)
+        return render(answer.result() for answer in answers if answer.done())
+
+    def grammar_compiled(self, seconds: float) -> None:
+        self._compile_seconds.append(seconds)
+
+    def refused(self, reason: Refusal) -> None:
+        self._refusals[reason] += 1
+
+    def _room(self) -> int:
+        """The requests that this router may hold. With no replica they wait for one, as if in its queue."""
+        each, serving = self._config.max_num_seqs + self._config.max_waiting_requests, self.serving
+        return sum(each - link.others for link in serving) if serving else each
+
+    def _landmarks(self, request: Request) -> dict[int, float]:
+        if not self._config.enable_prefix_caching:
+            return {}
+        return landmarks(request.prompt + request.generated, self._config.block_size, request.cache_salt)
+
+    async def _usable(self) -> list[Link]:
+        try:
+            async with asyncio.timeout(REPLACEMENT_SECONDS):
+                while not (links := self.serving or [link for link in self._links if self._is_last_resort(link)]):
+                    await self._stirred.wait()
+        except TimeoutError:
+            raise Unavailable(f"No replica has come up within {REPLACEMENT_SECONDS:g} seconds.") from None
+        return links
+
+    def _is_last_resort(self, link: Link) -> bool:
+        """After a redeployment to another model, only the old replicas can serve what the old router had accepted."""
+        return not (self.serving or link.silent) and link.draining_beats < _LAST_RESORT_BEATS
+
+    async def _follow(self, channel: Channel) -> None:
+        hello: Hello = await channel.receive()
+        link = Link(channel, hello.name)
+        self._links.append(link)
+        self._stir()
+        try:
+            await link.read()
+        finally:
+            self._links.remove(link)
+            _move_requests(link, "is lost")
+
+    async def _watch(self) -> None:
+        """Counts beats and not seconds, so that a stall of the router itself is blamed on no replica."""
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            for link in self._links:
+                link.quiet_beats += 1
+                link.draining_beats += link.draining
+                self._tend(link)
+            self._hand_over_counts()
+            self._stir()
+
+    def _tend(self, link: Link) -> None:
+        if link.silent and link.quiet_beats * HEARTBEAT_SECONDS > self._config.step_timeout:
+            logger.error("A replica has been silent for --step-timeout. Serve will replace it.")
+            self._kill(link.name)  # Serve would first wait for it to drain
+            link.channel.close()
+        elif link.silent and self.serving:
+            _move_requests(link, "is silent")
+        elif link.draining and not link.own and not (self.admission.held and self._is_last_resort(link)):
+            link.channel.close()
+
+    def _hand_over_counts(self) -> None:
+        if (self._refusals or self._compile_seconds) and (serving := self.serving):
+            serving[0].channel.send(Counts(self._refusals, self._compile_seconds))
+            self._refusals.clear()
+            self._compile_seconds.clear()
+
+    def _stir(self) -> None:
+        self._stirred.set()
+        self._stirred.clear()
+
+
+def _move_requests(link: Link, fate: str) -> None:
+    if link.own:
+        logger.warning("A replica %s. Its %d requests will resume on another.", fate, link.own)
+        link.give_up()

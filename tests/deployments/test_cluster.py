@@ -1,0 +1,115 @@
+"""One real cluster of a head and two worker nodes, which scales, is redeployed and then loses its parts, in order."""
+
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from deployments.scaling import POLICY
+from tests.support import streams
+from tests.support.cluster import cluster as start_cluster
+from tests.support.models import write_tiny_model
+from tests.support.server import wait_until
+
+BODIES = streams.bodies(max_tokens=250)
+SHORT = {"prompt": "Hello", "max_tokens": 40, "temperature": 0, "ignore_eos": True}
+KEYS = {"served_model_name": "tiny", "kv_cache_memory_bytes": "64M", "step_timeout": 6, "speculative_model": "ngram"}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    return [str(write_tiny_model(folder / str(seed), seed=seed, max_position_embeddings=4096)) for seed in (0, 1)]
+
+
+@pytest.fixture(scope="module")
+def cluster(models):
+    scaling = {
+        "min_replicas": 1,
+        "max_replicas": 2,
+        "target_ongoing_requests": 4,
+        "policy": {"policy_function": POLICY},
+    }
+    scaling |= {"look_back_period_s": 2, "metrics_interval_s": 1, "upscale_delay_s": 0, "downscale_delay_s": 3}
+    with start_cluster() as cluster:
+        impatient = {"name": "Scheduler", "autoscaling_config": scaling}
+        cluster.deploy(KEYS | {"model": models[0], "max_replicas": 2}, [impatient])
+        cluster.wait_for_replicas(1)
+        yield cluster
+
+
+def answers(streamed):
+    return [(each.texts, each.tokens) for each in streamed]
+
+
+def keep_asking(server, body, done):
+    """The different answers that one client gets until `done` is set, in the order in which they came."""
+    texts = []
+    while not done.wait(0.05):
+        texts.append(server.http.post("/v1/completions", json=body).raise_for_status().json()["choices"][0]["text"])
+    return [text for text, _ in itertools.groupby(texts)]
+
+
+def test_replicas_follow_the_load_up_and_down_and_no_request_notices(cluster):
+    server, heavy_done, light_done = cluster.server, threading.Event(), threading.Event()
+    with ThreadPoolExecutor(2) as pool:
+        light = pool.submit(keep_asking, server, SHORT, light_done)
+        heavy = pool.submit(keep_asking, server, SHORT | {"n": 32, "max_tokens": 600}, heavy_done)
+        try:
+            cluster.wait_for_replicas(2)
+            heavy_done.set()
+            cluster.wait_for_replicas(1)
+        finally:
+            heavy_done.set()
+            light_done.set()
+    assert len(light.result()) == len(heavy.result()) == 1
+    assert server.metric("request_failovers_total") == 0
+
+
+def test_a_redeployment_to_another_model_loses_no_request_and_mixes_no_answer(cluster, models):
+    server, old, done = cluster.server, cluster.replicas(), threading.Event()
+    long = SHORT | {"max_tokens": 4000, "num_speculative_tokens": 0}
+    expected = streams.stream(server, long)
+    worker = server.process_titled("WorkerActor")
+
+    def slowly_until_the_router_goes():
+        """The stream outlasts the old router's time in service, as a long answer of a real model would."""
+        cluster.deploy(KEYS | {"model": models[1], "data_parallel_size": 2}, [{"name": "Router", "num_replicas": 2}])
+        routers = set(server.processes_titled(":Router"))
+
+        def replaced():
+            worker.resume()
+            worker.cpu_percent(0.01)
+            worker.suspend()
+            return set(server.processes_titled(":Router")) - routers
+
+        wait_until(replaced, 200, pause=0.5)
+        assert server.process_titled("WorkerActor") == worker
+        worker.resume()
+
+    with ThreadPoolExecutor(1) as pool:
+        asked = pool.submit(keep_asking, server, SHORT | {"max_tokens": 8}, done)
+        try:
+            assert answers(streams.stream_all(server, [long], slowly_until_the_router_goes)) == answers([expected])
+            cluster.wait_for_replicas(2, but=old)
+            wait_until(lambda: server.metric("request_success_total") > 2)
+        finally:
+            done.set()
+    assert len(asked.result()) == 2
+
+
+@pytest.fixture(scope="module")
+def undisturbed(cluster):
+    return answers(streams.stream_all(cluster.server, BODIES))
+
+
+@pytest.mark.parametrize("fault", list(streams.faults(None)))
+def test_sixteen_streams_end_with_the_text_of_an_undisturbed_run(cluster, undisturbed, fault):
+    cluster.wait_for_replicas(2)
+    wait_until(lambda: len(cluster.server.processes_titled(":Scheduler")) == 2)
+    server, before = cluster.server, cluster.server.samples()
+    assert answers(streams.stream_all(server, BODIES, streams.faults(cluster)[fault]())) == undisturbed
+    failovers = [sample for sample in server.samples() if "failovers" in sample.name and sample not in before]
+    assert any(sample.value for sample in failovers)
+    assert server.metric("kv_cache_usage_perc") == 0
