@@ -5,6 +5,7 @@ import contextlib
 import gc
 import logging
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import ray
 
@@ -13,6 +14,9 @@ from deployments.logs import log_to_terminal
 from engine.plan import Plan
 from engine.protocol import Capacity, Step, StepResult
 from engine.ranks.peers import Invitation, Peers, Reception, join
+
+if TYPE_CHECKING:
+    from engine.worker.worker import Worker
 
 logger = logging.getLogger("forerun")
 
@@ -28,9 +32,7 @@ class WorkerActor:
     def load(self, plan: Plan) -> Capacity:
         log_to_terminal()
         self._peers = self._reception.admit()
-        from engine.worker.startup import start_worker
-
-        self._worker = start_worker(plan, peers=self._peers)
+        self._worker = self._start(plan)
         gc.freeze()  # or a full collection would now and then walk all of torch, in the middle of a step
         return self._worker.capacity
 
@@ -40,6 +42,11 @@ class WorkerActor:
         except Exception:
             logger.exception("The worker failed.")
             raise
+
+    def _start(self, plan: Plan) -> "Worker":
+        from engine.worker.startup import start_worker
+
+        return start_worker(plan, peers=self._peers)
 
 
 # Not a method, since one coroutine would make Ray run the whole actor in an event loop.

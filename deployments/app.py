@@ -9,6 +9,7 @@ from typing import Any
 import ray
 from ray import serve
 
+from deployments.actors import WorkerActor
 from deployments.logs import log_to_terminal
 from deployments.placement import place, survey
 from deployments.preparation import prepare, with_absolute_paths
@@ -47,7 +48,7 @@ def _log_gpu_settings(config: Config) -> None:
             logger.info("--%s changes nothing without a GPU.", name.replace("_", "-"))
 
 
-def bind(plan: Plan, private: bool = False) -> serve.Application:
+def bind(plan: Plan, private: bool = False, worker: type[WorkerActor] = WorkerActor) -> serve.Application:
     """`private` says that the Ray is forerun's own, which never grows."""
     config = plan.config
     cluster = survey(private)
@@ -72,7 +73,7 @@ def bind(plan: Plan, private: bool = False) -> serve.Application:
         **shared | replica_options(config),
     )(SchedulerReplica)
     router = serve.deployment(name="Router", ray_actor_options=actor | _ON_THE_HEAD, **shared)(serve.ingress()(Router))
-    return router.bind(plan, scheduler.bind(plan, placement))
+    return router.bind(plan, scheduler.bind(plan, placement, worker))
 
 
 def _replicas_to_fit(config: Config, private: bool) -> int:

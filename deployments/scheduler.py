@@ -5,6 +5,7 @@ import logging
 import ray
 from ray import serve
 
+from deployments.actors import WorkerActor
 from deployments.channel import Address
 from deployments.logs import log_to_terminal
 from deployments.placement import Placement
@@ -17,14 +18,14 @@ logger = logging.getLogger("forerun")
 
 
 class SchedulerReplica:
-    async def __init__(self, plan: Plan, placement: Placement) -> None:  # type: ignore[misc]  # Serve awaits it
+    async def __init__(self, plan: Plan, placement: Placement, worker: type[WorkerActor]) -> None:  # type: ignore[misc]
         log_to_terminal()
         context = serve.get_replica_context()
         scaling = context._deployment_config.autoscaling_config
         if scaling and scaling.policy.is_default_policy_function():
             logger.warning("autoscaling_config needs `policy: {policy_function: %s}`, or Serve sees no load.", POLICY)
         self._lineage = plan.lineage
-        self._worker = WorkerLink(plan, placement)
+        self._worker = WorkerLink(plan, placement, worker)
         capacity = await self._worker.start()
         name = str(ray.get_runtime_context().get_actor_name())
         self._replica = Replica(plan, self._worker, capacity, context.replica_id.unique_id, name)

@@ -21,12 +21,12 @@ from engine.ranks.peers import RankLost
 class WorkerLink:
     """Sends steps to rank 0 in the replica's placement group. Every answer has a deadline, and idling has none."""
 
-    def __init__(self, plan: Plan, placement: Placement) -> None:
+    def __init__(self, plan: Plan, placement: Placement, worker: type[WorkerActor]) -> None:
         def spawn(kind: type) -> Any:
             return ray.remote(kind).options(num_cpus=placement.cpus, num_gpus=placement.gpus).remote()
 
         self._plan = plan
-        self._actor = spawn(WorkerActor)
+        self._actor = spawn(worker)
         self._followers = {rank: spawn(FollowerActor) for rank in range(1, plan.config.tensor_parallel_size)}
         self._answers_due = 0
         self._deadline: asyncio.TimerHandle | None = None

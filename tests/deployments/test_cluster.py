@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from benchmarks.soak.clients import QUICK_MIX
+from benchmarks.soak.run import soak
 from deployments.scaling import POLICY
 from tests.support import streams
 from tests.support.cluster import cluster as start_cluster
@@ -97,6 +99,13 @@ def test_a_redeployment_to_another_model_loses_no_request_and_mixes_no_answer(cl
         finally:
             done.set()
     assert len(asked.result()) == 2
+
+
+def test_a_short_soak(cluster):
+    outcome = soak(cluster.server, QUICK_MIX, seconds=12, kill_every=12)
+    assert outcome.failures == []
+    assert outcome.kills == 1
+    assert len(outcome.visits) == len(QUICK_MIX)
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import itertools
+import random
 
 from deployments.replica import Replica, WorkerLost
 from deployments.routing.fleet import Fleet
@@ -87,3 +88,29 @@ async def outputs_of(router, *choices):
 
 async def metric(router, name, **labels):
     return total(parse_samples((await router.metrics()).decode()), name, **labels)
+
+
+def words(rng, count):
+    return rng.choices(range(3, 400), k=count)
+
+
+async def hit_rate(rig, replicas, routers=1):
+    """Of twelve conversations of five turns at once, which share a system prompt. Turns alternate between routers."""
+    app = Application(rig)
+    entrances = [await app.start(replicas), *[await app.add_router() for _ in range(routers - 1)]]
+    system = words(random.Random(0), 20)
+
+    async def converse(number):
+        rng, history = random.Random(number), list(system)
+        for turn in range(5):
+            history += words(rng, 30)
+            request = rig.request(history, f"{number}-{turn}", max_tokens=8, ignore_eos=True)
+            outputs = await outputs_of(entrances[turn % routers], request)
+            history += [token for output in outputs for token in output.tokens]
+            await asyncio.sleep(rng.uniform(0.1, 0.2))  # a user takes a moment, and so does news to other routers
+
+    await asyncio.gather(*map(converse, range(1, 13)))
+    for number in range(replicas):
+        assert await metric(entrances[-1], "generation_tokens_total", replica=str(number)) > 0
+    hits, queries = [await metric(entrances[0], f"prefix_cache_{name}_total") for name in ("hits", "queries")]
+    return hits / queries

@@ -14,10 +14,11 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from deployments.private_ray import private_environment, private_folder
+from deployments.private_ray import PROXY_ENVIRONMENT, private_environment, private_folder
 
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 _AMBIENT = ("RAY_ADDRESS", "FORERUN_API_KEY", "VLLM_API_KEY")
+_CONNECTIONS = httpx.Limits(max_connections=None, keepalive_expiry=1)
 START_SECONDS = 400  # generous, for a machine that is busy with something else
 
 
@@ -49,7 +50,7 @@ class Server:
         self.process = process
         self.port = port
         self.url = f"http://127.0.0.1:{port}"
-        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.http = httpx.Client(base_url=self.url, timeout=300, limits=_CONNECTIONS, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, http_client=self.http)
         self._log = log
         self._seen = set()
@@ -118,7 +119,10 @@ def forerun_serve(*words, port=None, cwd=None):
 def serve_run(*words, port, cwd=None):
     """`serve run` would start a Ray that is open to the network, so it gets the environment of a private one."""
     command = [SCRIPTS / "serve", "run", "--address=local", *words]
-    with private_folder() as folder, started(command, port, cwd, private_environment(folder)) as server:
+    with (
+        private_folder() as folder,
+        started(command, port, cwd, private_environment(folder) | PROXY_ENVIRONMENT) as server,
+    ):
         yield server
 
 

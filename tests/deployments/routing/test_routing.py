@@ -8,11 +8,7 @@ from deployments.api.admission import QueueFull
 from deployments.routing import picture
 from deployments.routing.picture import Picture
 from engine.scheduling.prefixes import landmarks
-from tests.support.fleet import Application, metric, outputs_of, until
-
-
-def words(rng, count):
-    return rng.choices(range(3, 400), k=count)
+from tests.support.fleet import Application, hit_rate, metric, outputs_of, until, words
 
 
 def start_all(rig, app, router, prompts):
@@ -27,32 +23,10 @@ def loads(app):
     return sorted(replica.held for replica in app.replicas)
 
 
-async def hit_rate(rig, replicas, routers):
-    app = Application(rig)
-    entrances = [await app.start(replicas), *[await app.add_router() for _ in range(routers - 1)]]
-    system = words(random.Random(0), 20)
-
-    async def converse(number):
-        rng, history = random.Random(number), list(system)
-        for turn in range(5):
-            history += words(rng, 30)
-            request = rig.request(history, f"{number}-{turn}", max_tokens=8, ignore_eos=True)
-            outputs = await outputs_of(entrances[turn % routers], request)
-            history += [token for output in outputs for token in output.tokens]
-            if routers > 1:
-                await asyncio.sleep(0.15)  # a router hears of others' requests a moment later
-
-    await asyncio.gather(*map(converse, range(1, 13)))
-    for number in range(replicas):
-        assert await metric(entrances[-1], "generation_tokens_total", replica=str(number)) > 0
-    hits, queries = [await metric(entrances[0], f"prefix_cache_{name}_total") for name in ("hits", "queries")]
-    return hits / queries
-
-
 @pytest.mark.usefixtures("quick_beats")
 @pytest.mark.parametrize("routers", [1, 2])
 def test_conversations_hit_the_cache_of_two_replicas_nearly_as_often_as_that_of_one(rig, routers):
-    assert asyncio.run(hit_rate(rig, 2, routers)) >= 0.9 * asyncio.run(hit_rate(rig, 1, 1)) > 0.5
+    assert asyncio.run(hit_rate(rig, 2, routers)) >= 0.9 * asyncio.run(hit_rate(rig, 1)) > 0.5
 
 
 @pytest.mark.parametrize(("count", "fewest", "most"), [(6, 0, 6), (60, 12, 30)])

@@ -1,0 +1,1 @@
+"""What the scheduler and a router cost when the worker costs nothing."""

@@ -1,0 +1,36 @@
+"""Soaks two replicas of a tiny model. The exit status is 1 if an answer was wrong or lost, or a block stayed held."""
+
+import argparse
+import sys
+import tempfile
+
+from benchmarks.soak.clients import FULL_MIX
+from benchmarks.soak.run import soak
+from deployments.bench.command import at_least
+from tests.support.models import write_tiny_model
+from tests.support.server import forerun_serve
+
+FLAGS = "-dp=2", "--num-gpu-blocks-override=1200", "--disable-log-requests"  # a cache small enough to preempt
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--minutes", type=at_least(1), default=30, help="How long the traffic lasts.")
+    parser.add_argument("--kill-every", type=at_least(30), default=180, help="Seconds between killed workers.")
+    arguments = parser.parse_args()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        forerun_serve(write_tiny_model(folder, max_position_embeddings=4096), *FLAGS) as server,
+    ):
+        outcome = soak(server.wait_ready(), FULL_MIX, 60 * arguments.minutes, arguments.kill_every)
+        names = "generation_tokens_total", "request_failovers_total", "num_preemptions_total"
+        counters = ", ".join(f"{name} {server.metric(name):,.0f}" for name in names)
+    print(*outcome.failures, sep="\n")
+    print(f"{outcome.visits.total():,} good visits: {dict(outcome.visits)}.")
+    print(f"{outcome.kills} workers killed, {len(outcome.failures)} failures. The surviving replicas: {counters}.\n")
+    print(outcome.memory.table())
+    return bool(outcome.failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
