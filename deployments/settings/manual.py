@@ -19,7 +19,7 @@ serve run deployments/serve.yaml    # the same keys, under `args`
 ```
 
 - Flags are spelled as in vLLM. `--flag value`, `--flag=value` and underscores all work, and `--no-` turns a switch off.
-- A flag that is unknown or abbreviated stops the server with its name.
+- A flag that is unknown, abbreviated or not supported yet stops the server with its name.
 - {sizes} take a suffix: `4k` and `4kB` are 4,000, `4K` and `4KiB` are 4,096, and so on for `M`, `G` and `T`.
 - An older speculation flag may stand beside `--speculative-config`, unless the two disagree.
 - `--speculative-model` also takes `ngram` and `[ngram]`, which mean the method `ngram`.
