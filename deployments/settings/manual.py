@@ -21,6 +21,8 @@ serve run deployments/serve.yaml    # the same keys, under `args`
 - Flags are spelled as in vLLM. `--flag value`, `--flag=value` and underscores all work, and `--no-` turns a switch off.
 - A flag that is unknown, abbreviated or not supported yet stops the server with its name.
 - {sizes} take a suffix: `4k` and `4kB` are 4,000, `4K` and `4KiB` are 4,096, and so on for `M`, `G` and `T`.
+- In a `--config` file a value means what it does on the command line, so `revision: 0123` is text. A key that stands
+  twice or has no value is refused with its line; `null` leaves a flag unset.
 - An older speculation flag may stand beside `--speculative-config`, unless the two disagree.
 - `--speculative-model` also takes `ngram` and `[ngram]`, which mean the method `ngram`.
 - Python modules other than `deployments.app` are internal.

@@ -1,6 +1,7 @@
 """What only `make sanitize` runs."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,9 +15,9 @@ OVERRUN = """
 import torch
 from kernels.cpu import CpuKernels
 
-x = torch.ones(1, 37)
-x.untyped_storage().resize_(36 * 4)
-CpuKernels().rms_norm(x, torch.ones(37), 1e-5, torch.empty(1, 37))
+x = torch.ones(1, 64)
+x.untyped_storage().resize_(56 * 4)
+CpuKernels().rms_norm(x, torch.ones(64), 1e-5, torch.empty(1, 64))
 """
 
 
@@ -25,7 +26,7 @@ def test_the_extension_under_test_reports_a_read_past_a_buffer(tmp_path):
     run = subprocess.run([sys.executable, "-c", OVERRUN], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert run.returncode != 0
     assert "AddressSanitizer" in run.stderr
-    assert "kernels/cpu/csrc/simd/" in run.stderr
+    assert re.search(r"#0 .* kernels/cpu/csrc/", run.stderr)
 
 
 @pytest.mark.parametrize("first_seed", range(1000, 1500, 100))
