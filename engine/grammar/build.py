@@ -9,6 +9,7 @@ import xgrammar
 from engine.errors import RequestError
 from engine.grammar import serialized
 from engine.grammar.shortest import read_productions, shortest_lengths
+from engine.grammar.shrinking import shrink
 from engine.grammar.spec import GrammarSpec, Structure
 from engine.grammar.structure import Lowering
 from engine.protocol import Grammar
@@ -42,7 +43,9 @@ class GrammarBuilder:
     def _compile(self, structure: Structure, param: str | None) -> xgrammar.CompiledGrammar:
         tag = json.dumps({"type": "structural_tag", "format": structure}, ensure_ascii=False)
         try:
-            return self._compiler.compile_structural_tag(tag)
+            if (shrunk := shrink(tag)) is None:
+                return self._compiler.compile_structural_tag(tag)
+            return self._compiler.compile_grammar(shrunk)
         except (RuntimeError, ValueError) as error:
             if "bad_alloc" in str(error):
                 raise MemoryError from None

@@ -2,10 +2,12 @@
 
 import json
 import math
+import re
 from collections.abc import Collection, Iterable, Iterator
 
-from engine.grammar.inlining import inline
 from engine.grammar.shortest import Production, read_rule, shortest_lengths
+
+_NAME = re.compile(r"\br\d+")
 
 
 class Unenforceable(Exception):
@@ -53,7 +55,7 @@ class Rules:
         return shortest_lengths(production for production, _ in self._productions())
 
     def render(self, root: str) -> str | None:
-        """The grammar without its dead ends, or None if nothing is left. `x{0,n}` needs an `x` that is not one."""
+        """The grammar that `root` reaches, less dead ends, or None. `x{0,n}` needs an `x` that is not one."""
         alive = self.alive()
         if root not in alive:
             return None
@@ -61,8 +63,12 @@ class Rules:
         for production, alternative in self._productions():
             if all(rule in alive for rule, _ in production.needs):
                 kept.setdefault(production.rule, []).append(alternative)
-        kept = inline(kept, pinned=self._attributes)
-        return "".join(f"{name}{self._attributes.get(name, '')} ::= {' | '.join(kept[name])}\n" for name in kept)
+        lines, wanted = [], ["root"]
+        for name in wanted:
+            if body := " | ".join(kept.pop(name, ())):
+                lines.append(f"{name}{self._attributes.get(name, '')} ::= {body}\n")
+                wanted += _NAME.findall(body)
+        return "".join(lines)
 
     def _productions(self) -> Iterator[tuple[Production, str]]:
         for name, alternatives in self._alternatives.items():

@@ -2,7 +2,7 @@
 
 Every kind of constraint is held as one *structure*: a format of xgrammar's structural tags, such as
 `{"type": "regex", "pattern": "a+"}`. So constraints compose, as tools and `response_format` do. The functions here
-run on the router's event loop and check only shape and size; the rest is checked when the spec is compiled.
+run in the router and check only shape and size; the rest is checked when the spec is compiled.
 """
 
 import hashlib
@@ -16,6 +16,7 @@ from engine.errors import RequestError
 from engine.grammar.ebnf import literal
 
 MAX_BYTES = 1 << 20
+_BYTE_ORDER_MARK = "\ufeff"  # a schema or grammar that came from a file may still have it
 
 Structure = dict[str, Any]
 """Any node may carry `param`, the request field to blame for a fault inside it."""
@@ -36,16 +37,16 @@ class GrammarSpec:
 
 
 def from_structure(structure: Structure, param: str | None) -> GrammarSpec:
+    source = bytearray()
     try:
-        source = json.dumps(structure, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-        size = len(source.encode())
+        for part in json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).iterencode(structure):
+            source += part.encode()
+            _check_size(len(source), param)
     except RecursionError:
         raise RequestError("The schema or grammar is nested too deeply.", param) from None
     except ValueError:
         raise RequestError("The schema or grammar holds NaN, an infinity or a lone surrogate.", param) from None
-    if size > MAX_BYTES:
-        raise RequestError(f"The schema or grammar takes {size} bytes, and the limit is 1 MiB.", param)
-    return GrammarSpec(source, param)
+    return GrammarSpec(source.decode(), param)
 
 
 def from_json_schema(schema: dict[str, Any] | str | bool, param: str | None) -> GrammarSpec:
@@ -67,13 +68,14 @@ def from_regex(text: str, param: str | None) -> GrammarSpec:
 def from_choice(strings: Sequence[str], param: str | None) -> GrammarSpec:
     if isinstance(strings, str) or not strings or not all(isinstance(string, str) for string in strings):
         raise RequestError("A choice must be a list of at least one string.", param)
+    _check_size(sum(len(string) + 1 for string in strings), param)
     return from_ebnf("root ::= " + " | ".join(map(literal, strings)), param)
 
 
 def from_ebnf(text: str, param: str | None) -> GrammarSpec:
     if not text.strip():
         raise RequestError("The grammar is empty.", param)
-    return from_structure({"type": "grammar", "grammar": text}, param)
+    return from_structure({"type": "grammar", "grammar": text.removeprefix(_BYTE_ORDER_MARK)}, param)
 
 
 def from_structural_tag(tag: dict[str, Any] | str, param: str | None) -> GrammarSpec:
@@ -87,6 +89,11 @@ def from_structural_tag(tag: dict[str, Any] | str, param: str | None) -> Grammar
     raise RequestError("A structural tag needs either `format`, or `structures` and `triggers`.", param)
 
 
+def _check_size(size: int, param: str | None) -> None:
+    if size > MAX_BYTES:
+        raise RequestError(f"The schema or grammar is larger than the limit of {MAX_BYTES >> 20} MiB.", param)
+
+
 def _legacy_tag(structure: object, param: str | None) -> Structure:
     match structure:
         case {"begin": str(begin), "schema": schema, "end": str(end)}:
@@ -97,9 +104,8 @@ def _legacy_tag(structure: object, param: str | None) -> Structure:
 def _parse(value: object, noun: str, param: str | None) -> object:
     if not isinstance(value, str):
         return value
-    if len(value) > MAX_BYTES:
-        raise RequestError(f"The {noun} takes {len(value)} characters, and the limit is 1 MiB.", param)
+    _check_size(len(value), param)
     try:
-        return json.loads(value)
+        return json.loads(value.removeprefix(_BYTE_ORDER_MARK))
     except (ValueError, RecursionError) as error:
         raise RequestError(f"The {noun} is not valid JSON: {error}.", param) from None

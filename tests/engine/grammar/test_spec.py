@@ -58,6 +58,11 @@ def test_a_choice_is_one_of_its_strings_whatever_they_hold(playground):
     assert set(playground.walks(from_choice(choices, "choice"), count=150)) == set(choices)
 
 
+def test_a_schema_or_grammar_may_be_as_a_file_on_windows_holds_it(playground):
+    assert playground.accepts(from_json_schema('\ufeff\r\n{\r\n"const": 1\r\n}\r\n', "schema"), 1)
+    assert playground.accepts(from_ebnf('\ufeff# two\r\nroot ::= a a\r\n\r\na ::= "1"\r\n', "grammar"), 11)
+
+
 def test_ebnf_may_be_recursive(playground):
     for text in playground.walks(from_ebnf('root ::= "(" root ")" | "x"', "grammar")):
         assert text == "(" * (len(text) // 2) + "x" + ")" * (len(text) // 2)
