@@ -7,10 +7,9 @@ from deployments.api.logprobs import chat_logprobs
 from deployments.api.pieces import common_piece, join_common
 from deployments.api.wire import Json
 from engine.protocol import Output, Request
-from engine.text.stream import TextStream
+from engine.text.stream import TextRules, TextStream
 from engine.text.thinking import ThinkingParser
 from engine.text.tools import Arguments, CallStart, Content, ToolCallParser
-from engine.text.vocabulary import Vocabulary
 
 
 class ChatWriter:
@@ -18,18 +17,18 @@ class ChatWriter:
         self,
         index: int,
         request: Request,
-        vocabulary: Vocabulary,
+        rules: TextRules,
         token_ids: bool,
         thinking: ThinkingParser | None,
         parser: ToolCallParser | None,
     ) -> None:
         self._index = index
         self._wants_logprobs = request.logprobs is not None
-        self._vocabulary = vocabulary
+        self._vocabulary = rules.vocabulary
         self._token_ids = token_ids
         self._thinking = thinking
         self._parser = parser
-        self._text = TextStream(vocabulary, request.stopping)
+        self._text = TextStream(rules)
         self._called = False
 
     def openings(self) -> list[Json]:

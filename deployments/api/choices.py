@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+from collections.abc import Iterable
 from dataclasses import replace
 
 from deployments.api.schemas.chat import ChatRequest
@@ -11,6 +12,8 @@ from engine.errors import RequestError
 from engine.plan import Plan
 from engine.protocol import Request, Sampling, Stopping
 from engine.text.prompts import PromptEncoder
+
+MAX_TOKENS_IN_ALL = 1 << 21  # of a request with several prompts
 
 _SEED_BITS = 63
 _DEFAULT_COMPLETION_TOKENS = 16
@@ -31,17 +34,32 @@ class ChoiceBuilder:
         self._encoder = encoder
         self._seeds = random.Random(plan.config.seed)
 
-    def build(self, body: ChatRequest | CompletionRequest, prompt: list[int], name: str) -> list[Request]:
-        """The `n` choices of one prompt, as yet without a grammar. Their ids start with `name`."""
+    def build(
+        self, body: ChatRequest | CompletionRequest, prompts: Iterable[list[int]], name: str
+    ) -> list[list[Request]]:
+        """The `n` choices of each prompt, as yet without a grammar. Their ids start with `name`."""
+        shared = self._shared(body)
+        built: list[list[Request]] = []
+        tokens = 0
+        for number, prompt in enumerate(prompts):
+            max_tokens = max(self._max_tokens(body, prompt), 1)  # the engine always makes one; the reply may drop it
+            tokens += len(prompt) * body.n
+            if number and tokens > MAX_TOKENS_IN_ALL:
+                raise RequestError(f"The prompts' tokens times n pass the limit of {MAX_TOKENS_IN_ALL}.", "prompt")
+            first = replace(shared, prompt=tuple(prompt), stopping=replace(shared.stopping, max_tokens=max_tokens))
+            built.append(self._seeded(body, first, f"{name}-{number}"))
+        return built
+
+    def _shared(self, body: ChatRequest | CompletionRequest) -> Request:
+        """All that does not depend on the prompt. Every choice refers to these fields, and copies none."""
         self._encoder.check_ids(body.logit_bias, "logit_bias")
         self._encoder.check_ids(body.stop_token_ids, "stop_token_ids")
-        max_tokens = self._max_tokens(body, prompt)
         logprobs = (body.top_logprobs if body.logprobs else None) if isinstance(body, ChatRequest) else body.logprobs
-        shared = Request(
-            id=name,
-            prompt=tuple(prompt),
+        return Request(
+            id="",
+            prompt=(),
             sampling=self._sampling(body),
-            stopping=_stopping(body, max(max_tokens, 1)),  # the engine always makes a token; the reply may drop it
+            stopping=_stopping(body),
             logprobs=logprobs,
             score_prompt=isinstance(body, CompletionRequest) and body.echo and logprobs is not None,
             prediction=(body.prediction.text or None) if body.prediction else None,
@@ -49,6 +67,8 @@ class ChoiceBuilder:
             cache_salt=body.cache_salt,
             priority=body.priority,
         )
+
+    def _seeded(self, body: GenerationRequest, shared: Request, name: str) -> list[Request]:
         seed = self._seeds.getrandbits(_SEED_BITS) if body.seed is None else body.seed
         return [
             replace(shared, id=f"{name}-{index}", sampling=replace(shared.sampling, seed=_choice_seed(seed, index)))
@@ -94,10 +114,10 @@ def asked_tokens(body: ChatRequest | CompletionRequest) -> int | None:
     return body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
 
 
-def _stopping(body: GenerationRequest, max_tokens: int) -> Stopping:
+def _stopping(body: GenerationRequest) -> Stopping:
     strings = [body.stop] if isinstance(body.stop, str) else body.stop
     return Stopping(
-        max_tokens=max_tokens,
+        max_tokens=1,
         min_tokens=body.min_tokens,
         ignore_eos=body.ignore_eos,
         token_ids=tuple(body.stop_token_ids),

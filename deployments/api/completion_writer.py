@@ -7,21 +7,18 @@ from deployments.api.pieces import common_piece, join_common
 from deployments.api.wire import Json
 from engine.protocol import Logprobs, Output, Request
 from engine.text.prompts import Echo
-from engine.text.stream import TextOffsets, TextStream
-from engine.text.vocabulary import Vocabulary
+from engine.text.stream import TextOffsets, TextRules, TextStream
 
 
 class CompletionWriter:
-    def __init__(
-        self, index: int, request: Request, vocabulary: Vocabulary, token_ids: bool, echo: Echo | None
-    ) -> None:
+    def __init__(self, index: int, request: Request, rules: TextRules, token_ids: bool, echo: Echo | None) -> None:
         self._index = index
         self._request = request
-        self._vocabulary = vocabulary
+        self._vocabulary = rules.vocabulary
         self._token_ids = token_ids
         self._echo = echo or Echo("", [])
-        self._text = TextStream(vocabulary, request.stopping)
-        self._offsets = TextOffsets(vocabulary, request.stopping.skip_special_tokens, len(self._echo.text))
+        self._text = TextStream(rules)
+        self._offsets = TextOffsets(rules.vocabulary, rules.skip_special, len(self._echo.text))
         self._scored = 0  # prompt tokens whose logprobs have been told
         self._opened = False
 

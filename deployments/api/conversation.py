@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from deployments.api.body import parse_json
+from deployments.api.parsing import parse_json
 from deployments.api.schemas.chat import Conversation, Message, ToolCall
 from deployments.api.schemas.generation import join_parts
 from deployments.api.wire import Json

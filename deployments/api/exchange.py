@@ -1,17 +1,21 @@
 """The life of one POST: its body is parsed off the event loop, and its work stops when the client leaves."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
-from functools import partial
-from typing import Any, get_type_hints
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar, get_type_hints
 
-from fastapi import Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.routing import APIRoute
+from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from deployments.api.body import parse_json, read_body
+from deployments.api.body import Bodies
+from deployments.api.parsing import parse_json
 from deployments.api.validation import Validator
+
+T = TypeVar("T")
 
 _CLIENT_LEFT = 499
 
@@ -23,44 +27,52 @@ class JsonRoute(APIRoute):
     """
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        schema = get_type_hints(self.endpoint)["body"]
+        schema: type[BaseModel] = get_type_hints(self.endpoint)["body"]
 
         async def handle(request: Request) -> Response:
+            validator: Validator = request.app.state.validator
             try:
-                raw = await read_body(request)
+                async with _bodies(request.app).read(request) as raw:
+                    body = await asyncio.to_thread(lambda: validator.validate(schema, parse_json(raw)))
+                    response = await _while_connected(self.endpoint(body), request.receive)
             except ClientDisconnect:
                 return Response(status_code=_CLIENT_LEFT)
-            validator: Validator = request.app.state.validator
-            body = await asyncio.to_thread(lambda: validator.validate(schema, parse_json(raw)))
-            return _WhileConnected(partial(self.endpoint, body))
+            return _WhileConnected(response)
 
         return handle
 
 
 class _WhileConnected(Response):
-    """Makes a response and sends it. A disconnect or a cancellation stops either, and waits for its clean-up."""
-
-    def __init__(self, respond: Callable[[], Awaitable[Response]]) -> None:
+    def __init__(self, response: Response) -> None:
         super().__init__()
-        self._respond = respond
+        self._response = response
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def answer() -> None:
-            response = await self._respond()
-            await response(scope, receive, send)
+        with suppress(ClientDisconnect):
+            await _while_connected(self._response(scope, receive, send), receive)
 
-        answering = asyncio.create_task(answer())
-        watching = asyncio.create_task(_disconnect(receive))
-        watching.add_done_callback(lambda _: answering.cancel())
-        try:
-            await answering
-        except asyncio.CancelledError:
-            if not watching.done():
-                raise
-        finally:
-            watching.cancel()
+
+async def _while_connected(work: Coroutine[Any, Any, T], receive: Receive) -> T:
+    """A disconnect or a cancellation stops the work, and waits for its clean-up. Raises `ClientDisconnect`."""
+    working = asyncio.create_task(work)
+    watching = asyncio.create_task(_disconnect(receive))
+    watching.add_done_callback(lambda _: working.cancel())
+    try:
+        return await working
+    except asyncio.CancelledError:
+        if watching.done():
+            raise ClientDisconnect from None
+        raise
+    finally:
+        watching.cancel()
 
 
 async def _disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
+
+
+def _bodies(app: FastAPI) -> Bodies:
+    if not hasattr(app.state, "bodies"):
+        app.state.bodies = Bodies()
+    return app.state.bodies

@@ -13,7 +13,7 @@ from deployments.api.job import ChoiceWriter, Job
 from deployments.api.logprobs import token_name
 from deployments.api.schemas.chat import ChatRequest, NamedTool
 from deployments.api.schemas.completions import CompletionRequest
-from deployments.api.schemas.generation import GenerationRequest, ModelRequest
+from deployments.api.schemas.generation import GenerationRequest, ModelRequest, StreamOptions
 from deployments.api.schemas.tokens import DetokenizeRequest, TokenizeRequest
 from deployments.api.wire import Json
 from engine.errors import RequestError
@@ -22,6 +22,7 @@ from engine.plan import Plan
 from engine.text import thinking
 from engine.text.chat import ChatTemplate
 from engine.text.prompts import PromptEncoder
+from engine.text.stream import TextRules
 from engine.text.tokenizer import load_tokenizer
 from engine.text.tools import Named, Tool, ToolCallParser, ToolChoice, pick_format, tools_grammar
 from engine.text.vocabulary import Vocabulary
@@ -34,6 +35,7 @@ class Intake:
         tokenizer = load_tokenizer(plan.config)
         self.vocabulary = Vocabulary.from_tokenizer(tokenizer)
         self._plan = plan
+        self._token_limit = max(plan.max_model_len, _TOKENIZE_LIMIT)
         self._encoder = PromptEncoder(tokenizer, self.vocabulary, plan.target.vocab)
         self._template = ChatTemplate(tokenizer)
         self._tool_format = pick_format(self._template.for_tools)
@@ -54,42 +56,45 @@ class Intake:
         if grammar and stage:
             grammar = thinking.after_thinking(grammar, stage, self._is_distinct(tools, answer))
         prompt = self._encoder.encode(text, body.add_special_tokens, self._plan.max_model_len, "messages")
-        choices = self._choices.build(body, prompt, name)
+        (choices,) = self._choices.build(body, [prompt], name)
         if tools or (stage and self._special_tags):  # tags may be special tokens, and the parsers must see them
             choices = [replace(each, stopping=replace(each.stopping, skip_special_tokens=False)) for each in choices]
+        rules = TextRules(self.vocabulary, choices[0].stopping)
         writers: dict[str, ChoiceWriter] = {}
         for index, choice in enumerate(choices):
             parser = ToolCallParser(self._tool_format, tools, has_answer=answer is not None) if tools else None
             thoughts = thinking.ThinkingParser(stage) if stage else None
-            writers[choice.id] = ChatWriter(index, choice, self.vocabulary, body.return_token_ids, thoughts, parser)
+            writers[choice.id] = ChatWriter(index, choice, rules, body.return_token_ids, thoughts, parser)
         object_name = "chat.completion.chunk" if body.stream else "chat.completion"
         extras = {"prompt_token_ids": prompt} if body.return_token_ids else {}
-        return Job(name, object_name, body, [choices], writers, grammar, extras)
+        return Job(name, object_name, _stream(body), [choices], writers, grammar, extras)
 
     def completion(self, body: CompletionRequest) -> Job:
         self._check_generation(body)
         name = f"cmpl-{uuid.uuid4().hex}"
         grammar = answer_grammar(body)
-        prompts = []
+        prompts = self._choices.build(body, (self._prompt_tokens(prompt, body) for prompt in body.prompts), name)
+        rules = TextRules(self.vocabulary, prompts[0][0].stopping)
         writers: dict[str, ChoiceWriter] = {}
-        for number, prompt in enumerate(body.prompts):
-            choices = self._choices.build(body, self._prompt_tokens(prompt, body), f"{name}-{number}")
-            prompts.append(choices)
+        for prompt, choices in zip(body.prompts, prompts, strict=True):
             echo = self._encoder.echo(prompt, body.add_special_tokens) if body.echo else None
-            for index, choice in enumerate(choices, start=number * body.n):
-                writers[choice.id] = CompletionWriter(index, choice, self.vocabulary, body.return_token_ids, echo)
-        return Job(name, "text_completion", body, prompts, writers, grammar, prompt_only=asked_tokens(body) == 0)
+            for choice in choices:
+                writers[choice.id] = CompletionWriter(len(writers), choice, rules, body.return_token_ids, echo)
+        prompt_only = asked_tokens(body) == 0
+        return Job(name, "text_completion", _stream(body), prompts, writers, grammar, prompt_only=prompt_only)
 
     def tokenize(self, body: TokenizeRequest) -> Json:
         self._check_model(body)
         text = render_conversation(body, self._template) if body.prompt is None else body.prompt
-        limit = max(self._plan.max_model_len, _TOKENIZE_LIMIT)
-        tokens = self._encoder.encode(text, body.add_special_tokens, limit, "messages" if body.messages else "prompt")
+        param = "messages" if body.messages else "prompt"
+        tokens = self._encoder.encode(text, body.add_special_tokens, self._token_limit, param)
         names = [token_name(self.vocabulary, token) for token in tokens] if body.return_token_strs else None
         return {"count": len(tokens), "max_model_len": self._plan.max_model_len, "tokens": tokens, "token_strs": names}
 
     def detokenize(self, body: DetokenizeRequest) -> Json:
         self._check_model(body)
+        if len(body.tokens) > (limit := 2 * self._token_limit):  # more than /tokenize ever returns
+            raise RequestError(f"There are {len(body.tokens)} tokens, and the limit is {limit}.", "tokens")
         self._encoder.check_ids(body.tokens, "tokens")
         return {"prompt": self._encoder.decode(body.tokens)}
 
@@ -118,3 +123,7 @@ class Intake:
         """Whether thinking cannot pass for a document or a call: JSON and a call's tag begin in another way."""
         is_json = answer is None or answer.as_part().get("type") == "json_schema"
         return is_json and (not tools or bool(self._tool_format.opening))
+
+
+def _stream(body: GenerationRequest) -> StreamOptions | None:
+    return body.stream_options if body.stream else None

@@ -1,10 +1,10 @@
-"""What is known of a request once it has passed its checks."""
+"""What is known of a request once it has passed its checks. It keeps none of the body that it does not need."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from deployments.api.schemas.generation import GenerationRequest
+from deployments.api.schemas.generation import StreamOptions
 from deployments.api.wire import Json
 from engine.grammar.spec import GrammarSpec
 from engine.protocol import Grammar, Output, Request
@@ -25,7 +25,7 @@ class ChoiceWriter(Protocol):
 class Job:
     id: str
     object_name: str  # of the reply, or of its chunks
-    body: GenerationRequest
+    stream: StreamOptions | None
     prompts: Sequence[Sequence[Request]]  # the choices of each
     writers: dict[str, ChoiceWriter]  # by request id, in the order of the reply's choices
     grammar: GrammarSpec | None  # still to be compiled

@@ -1,4 +1,4 @@
-"""Runs all of a request's prompts on the backend at once."""
+"""Runs all of a request's prompts on the backend, at once unless what they share is large."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
@@ -6,6 +6,8 @@ from contextlib import aclosing
 
 from deployments.api.backend import Backend
 from engine.protocol import Output, Request
+
+_COPIED_CHARACTERS = 32 << 20  # each prompt takes its own copy of the grammar, stops and prediction to its replica
 
 
 def generate_all(backend: Backend, prompts: Sequence[Sequence[Request]]) -> AsyncGenerator[Output, None]:
@@ -15,10 +17,11 @@ def generate_all(backend: Backend, prompts: Sequence[Sequence[Request]]) -> Asyn
 
 async def _merge(backend: Backend, prompts: Sequence[Sequence[Request]]) -> AsyncGenerator[Output, None]:
     queue: asyncio.Queue[Output | Exception | None] = asyncio.Queue(len(prompts))
+    copies = asyncio.Semaphore(max(1, _COPIED_CHARACTERS // (_shared_characters(prompts[0][0]) or 1)))
 
     async def forward(choices: Sequence[Request]) -> None:
         try:
-            async with aclosing(backend.generate(choices)) as outputs:
+            async with copies, aclosing(backend.generate(choices)) as outputs:
                 async for output in outputs:
                     await queue.put(output)
         except Exception as error:
@@ -37,3 +40,8 @@ async def _merge(backend: Backend, prompts: Sequence[Sequence[Request]]) -> Asyn
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
+
+
+def _shared_characters(choice: Request) -> int:
+    texts = choice.grammar.serialized if choice.grammar else "", choice.prediction or "", *choice.stopping.strings
+    return sum(map(len, texts))

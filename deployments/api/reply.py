@@ -1,8 +1,7 @@
 """One reply, streamed or whole. The whole one is the stream's pieces joined, so the two cannot differ."""
 
-import logging
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 
 from fastapi import Response
@@ -10,15 +9,16 @@ from starlette.types import Receive, Scope, Send
 
 from deployments.api import errors, wire
 from deployments.api.backend import Backend
+from deployments.api.event_stream import EventStream
 from deployments.api.job import Job
 from deployments.api.outputs import generate_all
+from deployments.api.schemas.generation import StreamOptions
 from deployments.api.usage import Tally
 from deployments.api.wire import Json
 from engine.protocol import Finish, Output
 
-logger = logging.getLogger("forerun.api")
-
-_MANY_LOGPROBS = 10_000
+_MANY_VALUES = 100_000
+_VALUES_A_LOGPROB = 10
 
 
 class Reply:
@@ -29,7 +29,7 @@ class Reply:
         self._head = {"id": job.id, "object": job.object_name, "created": int(time.time()), "model": model}
 
     async def response(self) -> Response:
-        return _EventStream(self._events()) if self._job.body.stream else await self._whole()
+        return EventStream(self._events(self._job.stream)) if self._job.stream else _Deferred(self._whole)
 
     async def _whole(self) -> Response:
         pieces: dict[str, list[Json]] = {request_id: [] for request_id in self._job.writers}
@@ -41,8 +41,8 @@ class Reply:
         body = {**self._head, **self._job.extras, "choices": choices, **self._totals()}
         return await wire.large_json_response(body) if self._is_large() else wire.json_response(body)
 
-    async def _events(self) -> AsyncGenerator[bytes, None]:
-        options, extras = self._job.body.stream_options, self._job.extras
+    async def _events(self, options: StreamOptions) -> AsyncGenerator[bytes, None]:
+        extras = self._job.extras
         # The `openai` package's streaming helper needs the choices to appear in order, each first with its role alone.
         openings = [piece for writer in self._job.writers.values() for piece in writer.openings()]
         async with aclosing(generate_all(self._backend, self._job.prompts)) as outputs:
@@ -71,35 +71,20 @@ class Reply:
         return {"usage": self._tally.usage(), "metrics": self._tally.metrics()}
 
     def _is_large(self) -> bool:
-        first = self._job.prompts[0][0]
-        if first.logprobs is None:
-            return False
-        echoed = (
-            sum(len(choices) * len(choices[0].prompt) for choices in self._job.prompts) if first.score_prompt else 0
-        )
-        return (echoed + self._tally.completion_tokens) * (first.logprobs + 1) > _MANY_LOGPROBS
+        """Any choice may repeat its prompt, as text or as ids."""
+        first, usage = self._job.prompts[0], self._tally.usage()
+        prompted, answered = usage["prompt_tokens"] * len(first), usage["completion_tokens"]
+        scored = answered + prompted * first[0].score_prompt
+        logprobs = 0 if first[0].logprobs is None else scored * (first[0].logprobs + 1)
+        return prompted + answered + logprobs * _VALUES_A_LOGPROB > _MANY_VALUES
 
 
-class _EventStream(Response):
-    """Sends its headers only with the first event, so that a failure before it gets a status of its own."""
+class _Deferred(Response):
+    """Made only when it is sent, since a request's body is held until its endpoint returns."""
 
-    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
-        self._events = events
-        self.status_code = 200
-        self.media_type = "text/event-stream"
-        self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
+    def __init__(self, respond: Callable[[], Awaitable[Response]]) -> None:
+        super().__init__()
+        self._respond = respond
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        ending = wire.END_OF_STREAM
-        async with aclosing(self._events) as events:
-            event: bytes | None = await anext(events)
-            await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-            while event is not None:
-                await send({"type": "http.response.body", "body": event, "more_body": True})
-                try:
-                    event = await anext(events, None)
-                except Exception as error:
-                    if not isinstance(error, errors.EXPECTED):
-                        logger.exception("A stream failed")
-                    event, ending = None, wire.event(errors.describe(error)[1]) + ending
-        await send({"type": "http.response.body", "body": ending})
+        await (await self._respond())(scope, receive, send)

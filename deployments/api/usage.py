@@ -13,14 +13,16 @@ class Tally:
     def __init__(self, prompts: Sequence[Sequence[Request]]) -> None:
         self._prompt_tokens = sum(len(choices[0].prompt) for choices in prompts)
         self._cached = {choices[0].id: 0 for choices in prompts}
+        self._cached_tokens = 0
         self._drafts = 0
         self._drafted: Counter[ProposerName] = Counter()
         self._accepted: Counter[ProposerName] = Counter()
-        self.completion_tokens = 0
+        self._completion_tokens = 0
 
     def add(self, output: Output) -> None:
-        self.completion_tokens += len(output.tokens)
+        self._completion_tokens += len(output.tokens)
         if output.request_id in self._cached:
+            self._cached_tokens += output.cached_tokens - self._cached[output.request_id]
             self._cached[output.request_id] = output.cached_tokens
         if output.drafted_by:
             self._drafts += 1
@@ -30,9 +32,9 @@ class Tally:
     def usage(self) -> Json:
         return {
             "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self.completion_tokens,
-            "total_tokens": self._prompt_tokens + self.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(self._cached.values())},
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
             "completion_tokens_details": {
                 "accepted_prediction_tokens": self._accepted["prediction"],
                 "rejected_prediction_tokens": self._drafted["prediction"] - self._accepted["prediction"],

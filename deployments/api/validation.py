@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from deployments.api.body import spell_path
+from deployments.api.parsing import spell_path
 from engine.errors import RequestError
 
 logger = logging.getLogger("forerun.api")

@@ -8,28 +8,16 @@ from engine.protocol import Finish, Stopping
 from engine.text.vocabulary import Vocabulary
 
 
-class TextStream:
-    """Holds back incomplete characters and whatever could still become a stop string.
-
-    The worker decides stops. Only the held bytes are kept, so the cost does not grow with the text.
-    """
+class TextRules:
+    """How a request's tokens become text. Its choices share this, since stop strings can be large."""
 
     def __init__(self, vocabulary: Vocabulary, stopping: Stopping) -> None:
-        self._vocabulary = vocabulary
-        self._skip_special = stopping.skip_special_tokens
+        self.vocabulary = vocabulary
+        self.skip_special = stopping.skip_special_tokens
         self._stops = [] if stopping.include_stop else sorted(stop.encode() for stop in stopping.strings)
         self._first_bytes = {stop[0] for stop in self._stops}
-        self._held = b""
-        self._decoder = _utf8_decoder()
 
-    def feed(self, tokens: Iterable[int], finish: Finish | None = None) -> str:
-        """The text that is certain now that `tokens` have come; with `finish`, all that is left."""
-        data = self._held + b"".join([self._vocabulary.text_bytes(token, self._skip_special) for token in tokens])
-        certain = self._possible_stop(data) if finish is None else max(len(data) - finish.cut, 0)
-        self._held = data[certain:]
-        return self._decoder.decode(data[:certain], final=finish is not None)
-
-    def _possible_stop(self, data: bytes) -> int:
+    def possible_stop(self, data: bytes) -> int:
         """Where the longest tail that begins a stop string starts."""
         if self._stops:
             for start, byte in enumerate(data):
@@ -40,6 +28,26 @@ class TextStream:
     def _begins_stop(self, tail: bytes) -> bool:
         place = bisect_left(self._stops, tail)
         return place < len(self._stops) and self._stops[place].startswith(tail)
+
+
+class TextStream:
+    """Holds back incomplete characters and whatever could still become a stop string.
+
+    The worker decides stops. Only the held bytes are kept, so the cost does not grow with the text.
+    """
+
+    def __init__(self, rules: TextRules) -> None:
+        self._rules = rules
+        self._held = b""
+        self._decoder = _utf8_decoder()
+
+    def feed(self, tokens: Iterable[int], finish: Finish | None = None) -> str:
+        """The text that is certain now that `tokens` have come; with `finish`, all that is left."""
+        rules = self._rules
+        data = self._held + b"".join([rules.vocabulary.text_bytes(token, rules.skip_special) for token in tokens])
+        certain = rules.possible_stop(data) if finish is None else max(len(data) - finish.cut, 0)
+        self._held = data[certain:]
+        return self._decoder.decode(data[:certain], final=finish is not None)
 
 
 class TextOffsets:

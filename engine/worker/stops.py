@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from engine.protocol import Finish, Stopping
@@ -12,7 +13,8 @@ if TYPE_CHECKING:
 
 class StopStrings:
     def __init__(self, stopping: Stopping) -> None:
-        self._stops = [(stop, stop.encode()) for stop in stopping.strings]
+        self._too_long = sorted(stopping.strings, key=len, reverse=True)  # not copied until the text could hold them
+        self._stops: tuple[bytes, ...] = ()  # the longest first
         self._include = stopping.include_stop
         self._text = bytearray()
 
@@ -25,13 +27,16 @@ class StopStrings:
         self._text += data
         if not armed or (matcher and not matcher.complete):
             return None
-        found = [
-            (start + len(encoded), start, stop)
-            for stop, encoded in self._stops
-            if (start := self._text.find(encoded, max(0, old - len(encoded) + 1))) >= 0
-        ]
-        for end, start, stop in sorted(found):
-            kept = end if self._include else start
+        for end, stop in self._ending_after(old):
+            kept = end if self._include else end - len(stop)
             if matcher is None or matcher.accepts_whole(bytes(self._text[:kept])):
-                return Finish("stop", cut=len(self._text) - kept, stop=stop)
+                return Finish("stop", cut=len(self._text) - kept, stop=stop.decode())
         return None
+
+    def _ending_after(self, old: int) -> Iterator[tuple[int, bytes]]:
+        text = self._text
+        while self._too_long and len(self._too_long[-1]) <= len(text):
+            self._stops = tuple(sorted((*self._stops, self._too_long.pop().encode()), key=len, reverse=True))
+        for end in range(old + 1, len(text) + 1):
+            if text.endswith(self._stops, 0, end):
+                yield from ((end, stop) for stop in self._stops if text.endswith(stop, 0, end))

@@ -16,6 +16,11 @@ class Fields(BaseModel):
 
     # Fields of OpenAI or vLLM that cannot be honoured, each with the values that ask for nothing.
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    _declared: ClassVar[frozenset[str]]
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        cls._declared = frozenset(field.alias or name for name, field in cls.model_fields.items())
 
     @model_validator(mode="before")
     @classmethod
@@ -23,8 +28,7 @@ class Fields(BaseModel):
         if not isinstance(data, dict):
             return data
         given = {name: value for name, value in data.items() if value is not None}
-        declared = {field.alias or name for name, field in cls.model_fields.items()}
-        for name in given.keys() - declared:
+        for name in given.keys() - cls._declared:
             if name in cls.unsupported:
                 if given[name] not in cls.unsupported[name]:
                     raise refusal("This server does not support it", name)

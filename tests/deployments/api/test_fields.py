@@ -1,6 +1,5 @@
 """What a request's fields ask of the engine, as real clients send them."""
 
-import json
 import logging
 from dataclasses import replace
 
@@ -83,9 +82,9 @@ def test_the_final_message_can_be_continued(api):
 
 
 @pytest.mark.parametrize("content_type", [None, "text/plain", "application/x-www-form-urlencoded"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-def test_a_body_is_json_whatever_its_label_or_byte_order_mark(api, content_type, encoding):
-    body = json.dumps({"prompt": "日本"}, ensure_ascii=False).encode(encoding)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_a_body_is_json_whatever_its_label_encoding_or_line_ends(api, content_type, encoding):
+    body = '\r\n{\r\n\r\n  "prompt": "日本"\r\n}\r\n\r\n'.encode(encoding)
     headers = {"content-type": content_type} if content_type else {}
     assert sent(api, api.http.post("/v1/completions", content=body, headers=headers)).prompt == tokens_of("日本")
 

@@ -5,7 +5,8 @@ import json
 import openai
 import pytest
 
-from deployments.api.body import MAX_BYTES, MAX_DEPTH, MAX_VALUES
+from deployments.api.body import MAX_BYTES
+from deployments.api.parsing import MAX_DEPTH, MAX_VALUES
 from deployments.api.schemas.chat import MAX_MESSAGES
 from tests.support.api import HELLO, refusal_of
 
@@ -159,6 +160,23 @@ def test_the_token_routes_name_the_field_at_fault(api, path, body, param):
 )
 def test_a_body_that_is_no_json_object_is_refused(api, body):
     assert "body" in refusal_of(api.http.post("/v1/completions", content=body))["message"]
+
+
+@pytest.mark.parametrize(
+    ("body", "told"),
+    [
+        ('{\r\n\r\n"prompt": "café"}'.encode("cp1252"), "not UTF-8: line 3 has the bytes 0xe9"),
+        (b'\xef\xbb\xbf{\n"prompt": "\xe9"}', "line 2 has the bytes 0xe9"),
+        ('{\n"prompt": "\ud800"}'.encode("utf-16", "surrogatepass"), "not UTF-16-LE: line 2"),
+        ('{\r\n"prompt": “a”}'.encode("utf-16"), r"line 2 column 11 (char 13), at '\u201ca\u201d}'"),
+        (b'{\n"prompt": "a",\n', "line 3 column 1 (char 17), at its end"),
+        (b'{"prompt": "a", "top_p": 1e999}', "top_p is not a finite number"),
+        (("[" * 200).encode("utf-16"), "nested deeper"),
+    ],
+    ids=["cp1252", "marked", "surrogate", "curly quotes", "cut short", "overflow", "deep"],
+)
+def test_a_body_that_cannot_be_read_is_told_the_cause_and_the_place(api, body, told):
+    assert told in refusal_of(api.http.post("/v1/completions", content=body))["message"]
 
 
 def test_an_unknown_model_is_not_found(api):

@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine.protocol import Finish, Stopping
-from engine.text.stream import TextOffsets, TextStream
+from engine.text.stream import TextOffsets, TextRules, TextStream
 from engine.text.vocabulary import Vocabulary
 
 PIECES = (b"a", b"b", b"ab", b"\xf0\x9f", b"\x98", b"\x80", b"\xc3", b"\xa9", b"\xa9a", b"\xed\xa0", b"\xff", b"<s>")
@@ -18,7 +18,7 @@ VOCABULARY = Vocabulary(PIECES, frozenset({PIECES.index(b"<s>")}), None)
 )
 def test_the_joined_pieces_are_the_text_up_to_the_first_stop(steps, stops, include_stop, skip_special):
     stopping = Stopping(1, strings=tuple(stops), include_stop=include_stop, skip_special_tokens=skip_special)
-    stream = TextStream(VOCABULARY, stopping)
+    stream = TextStream(TextRules(VOCABULARY, stopping))
     data, streamed = b"", ""
     for number, tokens in enumerate(steps, start=1):
         data += b"".join(VOCABULARY.text_bytes(token, skip_special) for token in tokens)
@@ -32,7 +32,7 @@ def test_the_joined_pieces_are_the_text_up_to_the_first_stop(steps, stops, inclu
 
 
 def test_text_is_released_as_soon_as_it_cannot_become_a_stop():
-    stream = TextStream(VOCABULARY, Stopping(1, strings=("aab",)))
+    stream = TextStream(TextRules(VOCABULARY, Stopping(1, strings=("aab",))))
     assert [stream.feed([token]) for token in (1, 0, 0, 0, 6, 7)] == ["b", "", "", "a", "aa", "é"]
 
 
