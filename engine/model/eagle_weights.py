@@ -15,7 +15,7 @@ from engine.errors import StartupError
 from engine.model.checkpoint import Checkpoint, DummyCheckpoint, StoredCheckpoint
 from engine.model.eagle_spec import EagleSpec
 from engine.model.files import fetch_weights
-from engine.model.weights import GROUP_SIZES
+from engine.model.weights import round_matrix
 from engine.plan import ModelSpec
 from kernels.protocol import Kernels, Matrix
 
@@ -103,7 +103,7 @@ class _Reader:
 
     def matrix(self, names: Sequence[str], outputs: int, inputs: int) -> Matrix:
         matrix = self.unrounded(names, outputs, inputs)
-        return matrix if self.bits is None else self.kernels.quantize(matrix, self.bits, GROUP_SIZES[self.bits])
+        return matrix if self.bits is None else round_matrix(matrix, self.kernels, self.bits)
 
     def unrounded(self, names: Sequence[str], outputs: int, inputs: int) -> Matrix:
         """The named projections, each [outputs, inputs], stacked."""

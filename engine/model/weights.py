@@ -52,7 +52,7 @@ class Weights:
         """A copy with every matrix rounded to `bits`. The norms are shared. Not for a quantized checkpoint."""
 
         def rounded(matrix: Matrix) -> Matrix:
-            return _round(matrix, kernels, bits)
+            return round_matrix(matrix, kernels, bits)
 
         embedding = rounded(self.embedding)
         layers = tuple(
@@ -85,7 +85,7 @@ def load_weights(
     return _Loader(spec, checkpoint, kernels, bits, torch.empty(0, dtype=dtype), shard).weights()
 
 
-def _round(matrix: Matrix, kernels: Kernels[Any, Any], bits: int) -> Matrix:
+def round_matrix(matrix: Matrix, kernels: Kernels[Any, Any], bits: int) -> Matrix:
     return kernels.quantize(matrix, bits, GROUP_SIZES[bits])
 
 
@@ -167,7 +167,7 @@ class _Loader:
             return self.kernels.pack(codes, bias)
         parts = [part[:, inputs.start : inputs.stop] for part in self._parts(outputs, "weight", inputs.size)]
         matrix = self.kernels.pack(self._stack(parts), bias)
-        return matrix if self.bits is None else _round(matrix, self.kernels, self.bits)
+        return matrix if self.bits is None else round_matrix(matrix, self.kernels, self.bits)
 
     def _parts(self, outputs: _Outputs, kind: str, *inputs: int) -> list[Tensor]:
         """Views of mapped files, so the other ranks' outputs are never read."""
