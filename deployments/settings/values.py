@@ -66,5 +66,4 @@ def _typed(flag: Flag, value: Any, label: str) -> Any:
         return TypeAdapter(flag.type, config=ConfigDict(coerce_numbers_to_str=True)).validate_python(value)
     except ValidationError as error:
         wanted = error.errors()[0]["msg"].removeprefix("Input ").partition(", unable")[0]
-        given = "" if flag.name == "api_key" else f", not {value!r}"
-        raise StartupError(f"{label} {wanted}{given}.") from None
+        raise StartupError(f"{label} {wanted}, not {value!r}.") from None

@@ -4,9 +4,7 @@ import traceback
 
 import pytest
 
-from deployments.settings.flags import Flag
 from deployments.settings.reading import read_flags
-from deployments.settings.values import convert
 from engine.config import Config, SpeculativeConfig
 from engine.errors import StartupError
 
@@ -94,6 +92,12 @@ def test_no_error_shows_the_api_key(read, content):
     assert SECRET not in "".join(traceback.format_exception(error.value))
 
 
-def test_an_api_key_of_the_wrong_type_is_not_shown():
-    with pytest.raises(StartupError, match=r"should be a valid string\.$"):
-        convert(Flag("api_key", ""), {SECRET: None}, "--api-key")
+@pytest.mark.parametrize("value", ["{%s}", "[[%s]]", "%s é", "''"])
+def test_an_api_key_that_cannot_serve_is_not_shown(read, value):
+    with pytest.raises(StartupError, match="api-key") as error:
+        read(f"api_key: {value}".replace("%s", SECRET))
+    assert SECRET not in "".join(traceback.format_exception(error.value))
+
+
+def test_an_api_key_that_looks_like_a_number_is_kept_as_typed(read):
+    assert read("api_key: 0123") == read_flags({"model": "m", "api_key": "0123"})[0] != Config("m")
