@@ -58,10 +58,12 @@ setup_commands:
 head_setup_commands:
   - ~/forerun/.venv/bin/pip install --constraint ~/forerun/constraints.txt boto3
 
+# The two variables let a slow client hold back its own request: docs/cluster.md.
 head_start_ray_commands:
   - ray stop
   - >-
-    ulimit -n 65536; ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
+    ulimit -n 65536; RAY_SERVE_PROXY_USE_GRPC=1 RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP=0
+    ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop

@@ -50,6 +50,10 @@ spec:
                     secretKeyRef: {name: forerun, key: hf-token, optional: true}
                 - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S  # how long Ray drains after SIGTERM; 30 by default
                   value: "600"
+                - name: RAY_SERVE_PROXY_USE_GRPC  # with the next, lets a slow client hold back its own request
+                  value: "1"
+                - name: RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP
+                  value: "0"
               ports:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}
