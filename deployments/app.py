@@ -34,6 +34,8 @@ _ON_THE_HEAD = {"resources": {"node:__internal_head__": 0.001}}
 
 def build(arguments: Mapping[str, Any]) -> serve.Application:
     log_to_terminal()
+    if ray.is_initialized() and arguments.keys() & {"api_key", "api-key"}:
+        logger.warning("Serve has written this file's args to its log, api_key too. Use FORERUN_API_KEY instead.")
     try:
         return bind(prepare(with_absolute_paths(read_keys(arguments))))
     except StartupError as error:

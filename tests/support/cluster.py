@@ -5,6 +5,7 @@ Run as a module, this is the process that owns the cluster. It takes one JSON co
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -68,13 +69,17 @@ def _own_a_cluster():
 
     small = {"object_store_memory": OBJECT_STORE_BYTES, "include_dashboard": False}
     nodes = Nodes(initialize_head=True, head_node_args={"num_cpus": 0, **small})
-    for _ in range(2):
+    cores = sorted(os.sched_getaffinity(0))
+    for core in cores[0], cores[-1]:  # a node's processes inherit this, and then truly have the one CPU
+        os.sched_setaffinity(0, [core])
         nodes.add_node(num_cpus=1, **small)
+    os.sched_setaffinity(0, cores)
     ray.init(address=nodes.address)
     for number, line in enumerate(sys.stdin, start=1):
         match json.loads(line):
             case ["deploy", config, port]:
-                serve.start(proxy_location="HeadOnly", http_options=config["http_options"] | {"port": port})
+                http = config["http_options"] | {"port": port}
+                serve.start(proxy_location="HeadOnly", http_options=http, logging_config=config["logging_config"])
                 _get_global_client().deploy_apps(ServeDeploySchema(**config))
             case ["remove_node", pid]:
                 (node,) = [each for each in nodes.worker_nodes if each.all_processes["raylet"][0].process.pid == pid]
