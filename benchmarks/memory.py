@@ -9,7 +9,6 @@ import psutil
 
 _TITLES = {
     "router": ":Router",
-    "proxy": "ProxyActor",
     "oldest scheduler": ":Scheduler",
     "oldest worker": "WorkerActor",
     "Serve's controller": "ServeController",

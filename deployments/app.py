@@ -16,6 +16,7 @@ from deployments.preparation import prepare, with_absolute_paths
 from deployments.router import Router
 from deployments.scaling import DRAIN_SECONDS, replica_options
 from deployments.scheduler import SchedulerReplica
+from deployments.settings.flags import Launch
 from deployments.settings.reading import read_keys
 from engine.config import Config
 from engine.errors import StartupError
@@ -23,7 +24,7 @@ from engine.plan import Plan
 
 logger = logging.getLogger("forerun")
 
-_OPEN_CALLS = 100_000  # requests queue in the scheduler, which can batch and order them, and never in Serve
+_OPEN_CALLS = 100_000  # requests queue in a scheduler, which can batch and order them, and never in Serve
 
 # Both deployments are purely asynchronous, so Serve's extra threads would only add hand-overs.
 _ONE_EVENT_LOOP = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0"}
@@ -50,11 +51,12 @@ def _log_gpu_settings(config: Config) -> None:
             logger.info("--%s changes nothing without a GPU.", name.replace("_", "-"))
 
 
-def bind(plan: Plan, private: bool = False, worker: type[WorkerActor] = WorkerActor) -> serve.Application:
-    """`private` says that the Ray is forerun's own, which never grows."""
+def bind(plan: Plan, private: Launch | None = None, worker: type[WorkerActor] = WorkerActor) -> serve.Application:
+    """`private` says that the Ray is forerun's own, which never grows and has no proxy, and where to listen."""
     config = plan.config
-    cluster = survey(private)
-    placement = place(config.kernels, cluster, config.tensor_parallel_size, _replicas_to_fit(config, private))
+    cluster = survey(private is not None)
+    replicas = config.most_replicas if private else config.data_parallel_size  # these must fit as the cluster is
+    placement = place(config.kernels, cluster, config.tensor_parallel_size, replicas)
     plan = replace(plan, config=replace(config, kernels=placement.kernels))
     if not placement.gpus:
         _log_gpu_settings(config)
@@ -75,9 +77,4 @@ def bind(plan: Plan, private: bool = False, worker: type[WorkerActor] = WorkerAc
         **shared | replica_options(config),
     )(SchedulerReplica)
     router = serve.deployment(name="Router", ray_actor_options=actor | _ON_THE_HEAD, **shared)(serve.ingress()(Router))
-    return router.bind(plan, scheduler.bind(plan, placement, worker))
-
-
-def _replicas_to_fit(config: Config, private: bool) -> int:
-    """Into the cluster as it is. For the rest, any other Ray may grow."""
-    return config.most_replicas if private else config.data_parallel_size
+    return router.bind(plan, scheduler.bind(plan, placement, worker), private)

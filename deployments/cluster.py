@@ -16,7 +16,7 @@ from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 
 from deployments.app import bind
-from deployments.private_ray import OBJECT_STORE_BYTES, PROXY_ENVIRONMENT
+from deployments.private_ray import OBJECT_STORE_BYTES
 from deployments.processes import ending_descendants
 from deployments.scaling import DRAIN_SECONDS
 from deployments.settings.flags import Launch
@@ -24,13 +24,12 @@ from engine.errors import StartupError
 from engine.plan import Plan
 
 _APPLICATION = "forerun"
-_FLUSH_SECONDS = 2  # for the last bytes to pass the proxy
+_FLUSH_SECONDS = 2  # for the last bytes to reach their clients
 
 
 @contextlib.contextmanager
 def private(folder: Path) -> Iterator[None]:
     """The environment must already be that of `private_environment`."""
-    os.environ.update(PROXY_ENVIRONMENT)  # only now, since this process has no event loop and has read its own
     try:
         with contextlib.chdir(folder):  # Ray puts the working folder first on every process's import path
             ray.init(
@@ -69,9 +68,12 @@ def deploy(plan: Future[Plan], where: Launch, is_private: bool) -> None:
     logs = {"log_level": level.upper(), "enable_access_log": level in ("debug", "info")}
     logging.getLogger("ray.serve").disabled = where.uvicorn_log_level is None
     try:
-        serve.start(http_options={"host": where.host, "port": where.port}, logging_config=logs)
-        _check_listening(where)
-        routers = serve.run(bind(plan.result(), is_private), name=_APPLICATION, logging_config=logs)
+        if is_private:
+            serve.start(proxy_location="Disabled", logging_config=logs)
+        else:
+            serve.start(http_options={"host": where.host, "port": where.port}, logging_config=logs)
+            _check_listening(where)
+        routers = serve.run(bind(plan.result(), where if is_private else None), name=_APPLICATION, logging_config=logs)
         routers.broadcast("wait_until_serving").results()
     except (RuntimeError, TimeoutError, RayError, RayServeException) as error:
         raise StartupError(_cause(_replica_failure() or str(error))) from None

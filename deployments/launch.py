@@ -3,15 +3,14 @@
 import logging
 import multiprocessing
 import os
-import socket
 from concurrent.futures import Future, ProcessPoolExecutor
 
+from deployments.listener import bind_port
 from deployments.preparation import prepare, with_absolute_paths
 from deployments.private_ray import private_environment, private_folder
 from deployments.processes import ending_descendants, ignore_signals, interrupt_on_signals, wait_for_termination
 from deployments.settings.flags import Launch
 from engine.config import Config
-from engine.errors import StartupError
 from engine.plan import Plan
 
 logger = logging.getLogger("forerun")
@@ -22,7 +21,7 @@ def launch(config: Config, where: Launch) -> None:
     address = where.address or os.environ.get("RAY_ADDRESS") or "local"
     private = address == "local"
     if private:
-        _check_port(where)
+        bind_port(where).close()  # an error need not wait for Ray
     interrupt_on_signals()
     with private_folder() as folder, ending_descendants():
         plan = _prepare_meanwhile(with_absolute_paths(config))
@@ -38,17 +37,6 @@ def launch(config: Config, where: Launch) -> None:
             logger.info("Finishing the open requests. Another signal stops at once.")
             cluster.drain()
             ignore_signals()
-
-
-def _check_port(where: Launch) -> None:
-    family = socket.AF_INET6 if ":" in where.host else socket.AF_INET
-    try:
-        with socket.socket(family) as trial:
-            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            trial.bind((where.host, where.port))
-    except (OSError, TypeError) as error:
-        cause = getattr(error, "strerror", error)
-        raise StartupError(f"Cannot listen on --host {where.host} --port {where.port}: {cause}.") from None
 
 
 def _prepare_meanwhile(config: Config) -> Future[Plan]:

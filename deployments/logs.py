@@ -4,9 +4,9 @@ import logging
 import sys
 
 
-def log_to_terminal() -> None:
+def log_to_terminal(name: str = "forerun") -> None:
     """Write to the process's true standard error, which Ray forwards from an actor to the driver's terminal."""
-    logger = logging.getLogger("forerun")
+    logger = logging.getLogger(name)
     if logger.handlers:
         return
     handler = logging.StreamHandler(sys.__stderr__)  # Serve may have diverted `sys.stderr` to a file

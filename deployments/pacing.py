@@ -6,7 +6,7 @@ that queue, so this finds it in the function's closure, and a test of a live ser
 
 import asyncio
 import inspect
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -23,13 +23,23 @@ class Paced:
 
         async def paced_send(message: Message) -> None:
             nonlocal queued
-            await send(message)
-            queued += len(message.get("body", b""))
-            if queued > _MOST_QUEUED_BYTES:
-                await _until_empty(_queue_behind(send))
-                queued = 0
+            for part in _parts(message):
+                await send(part)
+                queued += len(part.get("body", b""))
+                if queued >= _MOST_QUEUED_BYTES:
+                    await _until_empty(_queue_behind(send))
+                    queued = 0
 
         await self._app(scope, receive, paced_send)
+
+
+def _parts(message: Message) -> Iterator[Message]:
+    """A large body goes in pieces, since gRPC takes no message above 4 MiB."""
+    body = message.get("body", b"")
+    last = max(0, len(body) - 1) // _MOST_QUEUED_BYTES * _MOST_QUEUED_BYTES
+    for start in range(0, last, _MOST_QUEUED_BYTES):
+        yield {**message, "body": body[start : start + _MOST_QUEUED_BYTES], "more_body": True}
+    yield {**message, "body": body[last:]} if last else message
 
 
 def _queue_behind(send: Send) -> Sized:

@@ -8,12 +8,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-OBJECT_STORE_BYTES = 128 * 2**20  # only prompts and grammars pass through it, and it spills to disk
+OBJECT_STORE_BYTES = 128 * 2**20  # next to nothing passes through it
 
 _LONGEST_FOLDER = 20  # Ray's sockets lie deep below the folder, and the path of a socket has about 100 bytes
-
-# With gRPC and one event loop, Serve's proxy takes a response from a router only as fast as the client reads it.
-PROXY_ENVIRONMENT = {"RAY_SERVE_PROXY_USE_GRPC": "1", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0"}
 
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps the node on loopback
@@ -26,8 +23,6 @@ _PRIVATE = {
 # The control plane shares its cores with the kernels.
 _FRUGAL = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
-    "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
-    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**30),  # a grammar or a reply can pass the default, 4 MiB
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",  # to Ray's own metrics, which are off
     "RAY_task_events_report_interval_ms": "0",
     "RAY_enable_metrics_collection": "0",

@@ -11,9 +11,11 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
 from deployments.channel import Address
+from deployments.listener import serve_http
 from deployments.logs import log_to_terminal
 from deployments.pacing import Paced
 from deployments.routing.fleet import Fleet
+from deployments.settings.flags import Launch
 from engine.plan import Plan
 
 _SEARCH_SECONDS = 0.5  # between calls for replicas while some are missing
@@ -21,9 +23,12 @@ _ROLL_CALL_SECONDS = 5.0
 
 
 class Router:
-    async def __init__(self, plan: Plan, schedulers: DeploymentHandle[Any]) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]  # Serve awaits it
+        self, plan: Plan, schedulers: DeploymentHandle[Any], own_port: Launch | None
+    ) -> None:
         log_to_terminal()
         self._plan = plan
+        self._own_port = own_port
         self._fleet = Fleet(plan.config, _kill_replica)
         address = await self._fleet.open(ray.util.get_node_ip_address())
         self._inviter = asyncio.create_task(self._invite(schedulers, address))
@@ -31,7 +36,9 @@ class Router:
     def __serve_build_asgi_app__(self) -> ASGIApp:
         from deployments.api.routes import create_app  # transformers stays out of the driver, which imports this module
 
-        return Paced(create_app(self._plan, self._fleet))
+        app = create_app(self._plan, self._fleet)
+        self._listener = serve_http(app, self._own_port) if self._own_port else None
+        return Paced(app)
 
     async def wait_until_serving(self) -> None:
         while not self._fleet.serving:

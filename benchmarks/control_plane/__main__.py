@@ -17,6 +17,7 @@ from tests.support.server import free_port, serve_run
 
 PROCESSES = {"scheduler": ":Scheduler", "router": ":Router", "proxy": "ProxyActor"}
 CONTEXT = 8192
+ROOT = Path(__file__).parents[2]
 
 
 async def _stream(port: int, body: dict[str, Any]) -> None:
@@ -38,14 +39,14 @@ async def _stream_all(port: int, streams: int, body: dict[str, Any]) -> None:
     await asyncio.gather(*(_stream(port, body | {"prompt": f"Stream {number}"}) for number in range(streams)))
 
 
-def _measure(server: Any, streams: int, step_ms: int, tokens: int) -> str:
+def _measure(server: Any, port: int, streams: int, step_ms: int, tokens: int) -> str:
     def counters() -> dict[str, float]:
         spent = {name: sum(server.process_titled(title).cpu_times()[:2]) for name, title in PROCESSES.items()}
         return spent | {"steps": server.metric("step_seconds_total", phase="wait"), "clock": time.monotonic()}
 
     body = {"max_tokens": tokens, "priority": step_ms, "stream": True, "stream_options": {"include_usage": True}}
     before = counters()
-    asyncio.run(_stream_all(server.port, streams, body))
+    asyncio.run(_stream_all(port, streams, body))
     used = {name: value - before[name] for name, value in counters().items()}
     total = streams * tokens
     cells = [
@@ -61,25 +62,30 @@ def _measure(server: Any, streams: int, step_ms: int, tokens: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--streams", type=at_least(1), default=256, help="Streams at once.")
-    parser.add_argument("--tokens", type=at_least(2), default=1000, help="The length of each.")
+    parser.add_argument("--tokens", type=at_least(2), default=600, help="The length of each.")
     parser.add_argument("--step-ms", type=at_least(0), nargs="+", default=[0, 25], help="The worker sleeps this long.")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        model, port = write_tiny_model(Path(folder, "model"), max_position_embeddings=CONTEXT), free_port()
-        keys = {"model": str(model), "max_num_seqs": arguments.streams, "disable_log_requests": True}
+        model = write_tiny_model(Path(folder, "model"), max_position_embeddings=CONTEXT)
+        ports = {"the router's own port": free_port(), "Serve's proxy": free_port()}
+        own, proxy = ports.values()
+        keys = {"model": str(model), "max_num_seqs": arguments.streams, "disable_log_requests": True, "port": own}
         config = {
-            "http_options": {"host": "127.0.0.1", "port": port},
+            "http_options": {"host": "127.0.0.1", "port": proxy},
             "logging_config": {"log_level": "WARNING", "enable_access_log": False},
             "applications": [{"import_path": "benchmarks.control_plane.app:build", "args": keys}],
         }
         Path(folder, "serve.yaml").write_text(yaml.safe_dump(config))
-        with serve_run(Path(folder, "serve.yaml"), port=port, cwd=Path(__file__).parents[2]) as server:
-            server.wait_ready()
-            _measure(server, arguments.streams, 25, 200)  # outlasts the warming of the grammar compiler
-            rows = [_measure(server, arguments.streams, each, arguments.tokens) for each in arguments.step_ms]
+        with serve_run(Path(folder, "serve.yaml"), port=proxy, cwd=ROOT) as server:
+            _measure(server.wait_ready(), own, arguments.streams, 25, 600)  # outlasts the grammar compiler's warming
+            rows = [
+                f"| {name} {_measure(server, port, arguments.streams, step_ms, arguments.tokens)}"
+                for name, port in ports.items()
+                for step_ms in arguments.step_ms
+            ]
     print(f"{arguments.streams} streams of {arguments.tokens} tokens on {machine.describe()}. Times are CPU times.\n")
-    print("| a step takes | tokens/s | streams a step | scheduler, a step | router, a token | proxy, a token |")
-    print("| --- " * 6 + "|", *rows, sep="\n")
+    print("| through | a step | tokens/s | streams a step | scheduler, a step | router, a token | proxy, a token |")
+    print("| --- " * 7 + "|", *rows, sep="\n")
 
 
 if __name__ == "__main__":

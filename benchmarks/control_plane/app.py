@@ -9,7 +9,7 @@ from ray import serve
 from deployments.actors import WorkerActor
 from deployments.app import bind
 from deployments.preparation import prepare
-from deployments.settings.reading import read_keys
+from deployments.settings.reading import read_flags
 from engine.plan import Plan
 from engine.protocol import Capacity, Finish, Output, Phases, Request, Step, StepResult
 
@@ -53,4 +53,6 @@ class FreeWorkerActor(WorkerActor):
 
 
 def build(arguments: Mapping[str, Any]) -> serve.Application:
-    return bind(prepare(read_keys(arguments)), worker=FreeWorkerActor)
+    """The router listens on `port` too, as under `forerun serve`."""
+    config, own_port = read_flags(arguments)
+    return bind(prepare(config), own_port, FreeWorkerActor)

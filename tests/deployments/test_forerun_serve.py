@@ -16,7 +16,8 @@ import pydantic
 import pytest
 
 from tests.support.models import write_tiny_model
-from tests.support.server import forerun_serve, total, wait_until
+from tests.support.server import forerun_serve, wait_until
+from tests.support.streams import check_unread_stream_pauses
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the client says of /v1/completions
 
@@ -59,11 +60,6 @@ def frozen_worker(server):
 def complete(server, **fields):
     fields = {"prompt": "Hello", "max_tokens": 8, "temperature": 0, "ignore_eos": True} | fields
     return server.openai.completions.create(model="tiny", prompt=fields.pop("prompt"), extra_body=fields)
-
-
-def held(server):
-    samples = server.samples()
-    return total(samples, "num_requests_running") + total(samples, "num_requests_waiting")
 
 
 def test_it_serves_as_soon_as_it_says_so_and_the_terminal_has_only_its_own_lines(server):
@@ -113,17 +109,12 @@ def test_a_bad_request_is_a_400_that_names_the_field(server):
     assert error.value.param == "top_p"
 
 
-def test_a_reply_larger_than_grpcs_default_limit_arrives(server):
-    request = {"model": "tiny", "prompt": [[5, 6] * 500] * 16, "max_tokens": 1, "echo": True, "logprobs": 20}
-    assert len(server.http.post("/v1/completions", json=request).raise_for_status().content) > 4 * 2**20
-
-
 def test_many_more_requests_than_serves_default_run_at_once(server):
     alone = complete(server, max_tokens=30).choices
     with ThreadPoolExecutor(24) as pool:
         with frozen_worker(server):
             replies = [pool.submit(complete, server, max_tokens=30) for _ in range(24)]
-            wait_until(lambda: held(server) == 24)
+            wait_until(lambda: server.held() == 24)
         assert all(reply.result().choices == alone for reply in replies)
 
 
@@ -139,7 +130,7 @@ def test_a_disconnect_frees_the_blocks_without_waiting_for_a_step(server, stream
         with frozen_worker(server):
             assert server.metric("kv_cache_usage_perc") > 0
             client.close()
-            wait_until(lambda: held(server) == 0, STEP_TIMEOUT / 2)
+            wait_until(lambda: server.held() == 0, STEP_TIMEOUT / 2)
             assert server.metric("kv_cache_usage_perc") == 0
     assert server.metric("request_success_total", finished_reason="abort") == aborted + 2
     assert complete(server).usage.completion_tokens == 8
@@ -149,7 +140,7 @@ def test_health_is_green_during_a_long_step(server):
     with ThreadPoolExecutor(1) as pool:
         with frozen_worker(server):
             reply = pool.submit(complete, server, prompt=[5] * 2000)
-            wait_until(lambda: held(server) == 1)
+            wait_until(lambda: server.held() == 1)
             time.sleep(2.5)  # longer than the period of Serve's health check
             assert server.health() == 200
         assert reply.result().usage.prompt_tokens == 2000
@@ -170,7 +161,7 @@ def test_a_request_beyond_the_queue_is_a_429_and_the_others_are_answered(server)
     with ThreadPoolExecutor(1) as pool:
         with frozen_worker(server):
             reply = pool.submit(complete, server, prompt=["a", "b"], n=40)
-            wait_until(lambda: held(server) == 80)
+            wait_until(lambda: server.held() == 80)
             with pytest.raises(openai.RateLimitError) as error:
                 complete(server)
         assert len(reply.result().choices) == 80
@@ -179,22 +170,7 @@ def test_a_request_beyond_the_queue_is_a_429_and_the_others_are_answered(server)
 
 
 def test_a_stream_that_is_not_read_stops_being_generated_until_it_is_read(server):
-    """Unchecked, its 60 MB would pile up in Serve."""
-    body = LONG | {"max_tokens": 8000, "n": 8, "logprobs": 20, "ignore_eos": True, "stream": True}
-    before = server.metric("generation_tokens_total")
-    with server.http.stream("POST", "/v1/completions", json=body) as response:
-        lines = response.iter_lines()
-        next(lines)
-        wait_until(lambda: held(server) == 0, 200)
-        paused_at = server.metric("generation_tokens_total")
-        assert paused_at - before < 32_000
-        assert complete(server).usage.completion_tokens == 8
-        for number, _ in enumerate(lines):
-            if number % 1000 == 0 and server.metric("generation_tokens_total") > paused_at + 8:
-                break
-        else:
-            pytest.fail("the stream never went on")
-    wait_until(lambda: held(server) == 0)
+    check_unread_stream_pauses(server)
 
 
 def test_a_worker_that_hangs_while_idle_turns_health_red_and_requests_wait_for_its_replacement(server):
@@ -214,7 +190,7 @@ def test_sigterm_lets_open_requests_finish_and_leaves_no_process_and_no_folder(s
     with ThreadPoolExecutor(1) as pool:
         with frozen_worker(server):
             reply = pool.submit(complete, server)
-            wait_until(lambda: held(server) == 1)
+            wait_until(lambda: server.held() == 1)
             server.process.send_signal(signal.SIGTERM)
             wait_until(lambda: server.health() == 503)
             with pytest.raises(openai.InternalServerError, match="shutting down"):

@@ -10,6 +10,7 @@ import yaml
 
 from tests.support.models import write_tiny_model
 from tests.support.server import free_port, serve_run, total
+from tests.support.streams import check_unread_stream_pauses
 
 ROOT = Path(__file__).parents[2]
 SERVES_PORT = 8000  # a builder cannot choose another
@@ -17,7 +18,7 @@ SERVES_PORT = 8000  # a builder cannot choose another
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return write_tiny_model(tmp_path_factory.mktemp("elsewhere") / "tiny")
+    return write_tiny_model(tmp_path_factory.mktemp("elsewhere") / "tiny", max_position_embeddings=4096)
 
 
 def test_the_yaml_file_serves_from_the_checkouts_root(model, tmp_path):
@@ -42,7 +43,7 @@ def server(model):
         pytest.skip(f"port {SERVES_PORT} is in use")
     speculation = {"method": "draft_model", "model": "tiny", "quantization": "none", "adaptive": False}
     keys = ["model=tiny", f"speculative_config={json.dumps(speculation)}", "num_speculative_tokens=4"]
-    keys += ["metrics_prefix=vllm", "num_gpu_blocks_override=256"]
+    keys += ["metrics_prefix=vllm", "num_gpu_blocks_override=4096"]
     with serve_run("deployments.app:build", *keys, port=SERVES_PORT, cwd=model.parent) as server:
         yield server.wait_ready()
 
@@ -86,3 +87,14 @@ def test_counters_equal_a_recount_from_the_replies(server, replies):
     assert all(recount.values())
     assert {name: total(samples, name) for name in recount} == recount
     assert all(sample.name.startswith("vllm:") and sample.labels["model_name"] == "tiny" for sample in samples)
+
+
+def test_a_reply_larger_than_grpcs_limit_arrives_through_the_proxy(server):
+    request = {"model": "tiny", "prompt": [[5, 6] * 500] * 16, "max_tokens": 1, "echo": True, "logprobs": 20}
+    response = server.http.post("/v1/completions", json=request).raise_for_status()
+    assert len(response.content) > 4 * 2**20
+    assert len(response.json()["choices"]) == 16
+
+
+def test_a_stream_that_is_not_read_pauses_behind_the_proxy_too(server):
+    check_unread_stream_pauses(server)

@@ -52,9 +52,9 @@ class Cluster:
 
 @contextlib.contextmanager
 def cluster():
-    """Requests pass from Serve's proxy to the router as on a stock Ray, and not by gRPC as on a private one."""
+    """Requests pass from Serve's proxy to the routers as on a stock Ray."""
     with private_folder() as folder:
-        variables = private_environment(folder) | {"RAY_SERVE_USE_GRPC_BY_DEFAULT": "0"}
+        variables = private_environment(folder)
         command = [sys.executable, "-m", __name__]
         with started(command, free_port(), ROOT, variables, stdin=subprocess.PIPE) as server:
             yield Cluster(server)

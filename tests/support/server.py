@@ -14,11 +14,13 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from deployments.private_ray import PROXY_ENVIRONMENT, private_environment, private_folder
+from deployments.private_ray import private_environment, private_folder
 
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 _AMBIENT = ("RAY_ADDRESS", "FORERUN_API_KEY", "VLLM_API_KEY")
 _CONNECTIONS = httpx.Limits(max_connections=None, keepalive_expiry=1)
+# What docs/cluster.md advises for a cluster of one's own.
+PROXY_ENVIRONMENT = {"RAY_SERVE_PROXY_USE_GRPC": "1", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0"}
 START_SECONDS = 400  # generous, for a machine that is busy with something else
 
 
@@ -82,6 +84,10 @@ class Server:
 
     def metric(self, name, **labels):
         return total(self.samples(), name, **labels)
+
+    def held(self):
+        samples = self.samples()
+        return total(samples, "num_requests_running") + total(samples, "num_requests_waiting")
 
     def processes(self):
         """All that were ever seen below the command and still run, orphans included."""

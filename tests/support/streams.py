@@ -52,6 +52,26 @@ def stream_all(server, requests, midway=lambda: None):
         return [run.result() for run in runs]
 
 
+def check_unread_stream_pauses(server):
+    """Unchecked, its 60 MB would pile up on the way. The model's context must exceed 4,000 tokens."""
+    body = {"prompt": "Hello", "max_tokens": 4000, "n": 16, "logprobs": 20, "ignore_eos": True, "stream": True}
+    before = server.metric("generation_tokens_total")
+    with server.http.stream("POST", "/v1/completions", json=body) as response:
+        lines = response.iter_lines()
+        next(lines)
+
+        def at_rest():
+            tokens = server.metric("generation_tokens_total")
+            time.sleep(1)
+            return server.held() == 0 and server.metric("generation_tokens_total") == tokens and tokens
+
+        paused_at = wait_until(at_rest, 200)
+        assert paused_at - before < 32_000
+        counts = (server.metric("generation_tokens_total") for number, _ in enumerate(lines) if number % 1000 == 0)
+        assert any(count > paused_at for count in counts)
+    wait_until(lambda: server.held() == 0)
+
+
 def faults(cluster):
     """Each returns the fault, aimed at one replica. The node goes last, since nothing replaces it."""
 
