@@ -1,6 +1,7 @@
 """`make check-installs`: installs the last commit in each way that users can, and serves from each install."""
 
 import argparse
+import os
 import shlex
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ ROOT = Path(__file__).parents[2]
 WAYS = ("wheel", "sdist", "git")
 OLDER_PROCESSORS = {"Nehalem": "portable", "Haswell": "avx2"}  # numpy starts on none before the first
 QEMU = "qemu-x86_64"
+OURS = ("deployments", "engine", "kernels", "_forerun_cpu", "forerun")
 
 
 def main():
@@ -27,20 +29,24 @@ def main():
     if emulate and not shutil.which(QEMU):
         parser.error(f"{QEMU} is missing; install qemu-user or pass --no-emulation")
 
-    with tempfile.TemporaryDirectory(prefix="forerun-installs-") as name:
-        folder = Path(name)
-        clone, model = folder / "clone", write_tiny_model(folder / "tiny")
-        run("git", "clone", "--quiet", ROOT, clone)
-        run("git", "-C", clone, "log", "-1", "--oneline")
-        for way in arguments.only:
-            began, environment = time.monotonic(), folder / way
-            install(environment, package(way, clone, folder), clone / "constraints.txt")
-            run(*arguments.wrapper, sys.executable, "-m", "tests.installs.serving", environment, model, cwd=ROOT)
-            for processor, kernels in OLDER_PROCESSORS.items() if emulate and way == "wheel" else ():
-                script = Path(__file__).with_name("older_processor.py")
-                run(QEMU, "-cpu", f"{processor},-check", environment / "bin/python", "-I", script, kernels)
-            print(f"{way}: passed in {time.monotonic() - began:.0f} s", flush=True)
-            shutil.rmtree(environment)
+    folder = Path(tempfile.mkdtemp(prefix="forerun-installs-"))
+    print(f"Working in {folder}, which stays if a check fails.", flush=True)
+    clone, model = folder / "clone", write_tiny_model(folder / "tiny")
+    run("git", "clone", "--quiet", ROOT, clone)
+    run("git", "-C", clone, "--no-pager", "log", "-1", "--oneline")
+    for way in arguments.only:
+        began, environment, first = time.monotonic(), folder / way, folder / arguments.only[0]
+        if environment == first:
+            start_with_torch(environment, clone / "constraints.txt")
+        else:
+            start_with_dependencies(environment, first)
+        install(environment, package(way, clone, folder))
+        run(*arguments.wrapper, sys.executable, "-m", "tests.installs.serving", environment, model, cwd=ROOT)
+        for processor, kernels in OLDER_PROCESSORS.items() if emulate and way == "wheel" else ():
+            script = Path(__file__).with_name("older_processor.py")
+            run(QEMU, "-cpu", f"{processor},-check", environment / "bin/python", "-I", script, kernels)
+        print(f"{way}: passed in {time.monotonic() - began:.0f} s", flush=True)
+    shutil.rmtree(folder)
 
 
 def package(way, clone, folder):
@@ -58,13 +64,35 @@ def package(way, clone, folder):
     return next(dist.glob("*.whl"))
 
 
-def install(environment, package, constraints):
+def start_with_torch(environment, constraints):
     """Only torch is pinned, so pip resolves the rest as it would for a user."""
     run(sys.executable, "-m", "venv", environment)
-    pip = environment / "bin/python", "-m", "pip"
-    run(*pip, "install", "--quiet", "--no-compile", "--constraint", constraints, "torch", cwd=environment)
-    run(*pip, "install", "--quiet", "--no-compile", package, cwd=environment)
-    run(*pip, "check", cwd=environment)
+    python(environment, "-m", "pip", "install", "--quiet", "--no-compile", "--constraint", constraints, "torch")
+
+
+def start_with_dependencies(environment, source):
+    """Hard links to what pip installed into `source`, but for forerun, since unpacking it again shows nothing."""
+    run(sys.executable, "-m", "venv", "--without-pip", environment)
+    (packages,) = source.glob("lib/python*/site-packages")
+
+    def ours(parent, names):
+        return [name for name in names if Path(parent) == packages and name.startswith(OURS)]
+
+    target = environment / packages.relative_to(source)
+    shutil.copytree(packages, target, ignore=ours, copy_function=os.link, dirs_exist_ok=True)
+    script = Path(shutil.copy(source / "bin/serve", environment / "bin"))
+    script.write_text(script.read_text().replace(str(source), str(environment)))
+
+
+def install(environment, package):
+    python(environment, "-m", "pip", "install", "--quiet", "--no-compile", package)
+    python(environment, "-m", "pip", "check")
+    # This compiles only the modules in use. Ray's agents would otherwise do so within their deadline for starting.
+    python(environment, "-c", "import deployments.app, ray.dashboard.agent, ray._private.runtime_env.agent.main")
+
+
+def python(environment, *words):
+    run(environment / "bin/python", *words, cwd=environment)
 
 
 def run(*command, **options):
