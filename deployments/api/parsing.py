@@ -22,8 +22,8 @@ _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 def parse_json(body: bytes | bytearray) -> dict[str, Any]:
     """An object whose numbers are all finite and whose texts are all Unicode. Raises `RequestError`."""
     encoding = json.detect_encoding(body)
+    _check_structure(body if encoding.startswith("utf-8") else _decode(body, encoding).encode())
     text = _decode(body, encoding)
-    _check_structure(body if encoding.startswith("utf-8") else text.encode())
     suspect = _SURROGATE.search(text) is not None
 
     def read_float(spelling: str) -> float:

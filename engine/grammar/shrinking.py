@@ -34,8 +34,8 @@ def shrink(structural_tag: str) -> xgrammar.Grammar | None:
     bodies = _merge(bodies, attributes, root)
     uses = Counter([root, root, *(rule for body in bodies.values() for rule in _named(body))])
     single = {rule for rule in bodies if uses[rule] == 1 and rule not in attributes}
-    for rule, body in _inline(bodies, single.__contains__):
-        rules[rule][1] = expressions.write_body(body)
+    for rule, inlined in _inline(bodies, single.__contains__):
+        rules[rule][1] = expressions.write_body(inlined)
     return xgrammar.Grammar.deserialize_json(json.dumps(document))
 
 

@@ -78,7 +78,10 @@ def send(case, **options):
 
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize"])
 def test_no_request_is_a_server_error_or_disturbs_a_stream(live, path):
-    operation = schemathesis.openapi.from_dict(live.http.get("/openapi.json").json())[path]["POST"]
+    whole_streams = schemathesis.Config.from_dict({"max-stream-events": 10**6})
+    operation = schemathesis.openapi.from_dict(live.http.get("/openapi.json").json(), config=whole_streams)[path][
+        "POST"
+    ]
     served = []
 
     def fuzz(case):
