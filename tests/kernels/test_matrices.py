@@ -22,6 +22,11 @@ def rounding_of(x, form):
     return x.abs().amax(dim=1, keepdim=True).expand_as(x) / 254
 
 
+def skip_fixed_point(kernels, form):
+    if form == torch.bfloat16 and getattr(kernels, "isa", None) == "avx2":
+        pytest.skip("these weights are held in fixed point, which test_fixed_point.py covers")
+
+
 @pytest.mark.parametrize("form", FORMATS, ids=str)
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 1, 1), (3, 7, 33), (13, 65, 576), (101, 50, 1103)])
 def test_linear_is_the_product_plus_the_bias(kernels, form, rows, outputs, inputs):
@@ -37,6 +42,7 @@ def test_linear_is_the_product_plus_the_bias(kernels, form, rows, outputs, input
 
 @pytest.mark.parametrize("form", FORMATS, ids=str)
 def test_linear_is_exact_for_inputs_that_need_no_rounding(kernels, form):
+    skip_fixed_point(kernels, form)
     weight, values = random_weight(37, 700, form)
     x = torch.randint(-127, 128, (15, 700)).float()
     x[:, ::16] = 127
@@ -85,6 +91,7 @@ def test_linear_can_add_to_its_output(kernels, form):
 
 @pytest.mark.parametrize("form", FORMATS, ids=str)
 def test_embed_returns_the_packed_rows(kernels, form):
+    skip_fixed_point(kernels, form)
     weight, values = random_weight(77, 205, form)
     assert torch.equal(unpacked(kernels, kernels.pack(weight)), values.float())
 

@@ -22,7 +22,9 @@ struct View {
 struct Matrix {
   Format format;
   Index outputs, inputs, group_size;
-  Index panels, panel_bytes, bytes;
+  Index panels, panel_bytes;
+  Index planes, plane_bytes;  // streams that are read side by side, each with its part of every panel
+  Index bytes;
   char* data;
 };
 

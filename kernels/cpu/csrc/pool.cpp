@@ -127,15 +127,19 @@ Pool::Panels Pool::work(int thread) {
 
 // Keeps memory busy while the caller runs the small operations between two matrix products.
 void Pool::fetch_ahead(Panels panels, int thread, uint64_t generation) const {
-  uintptr_t start = panels.start + panels.count * thread / threads_ * panels.bytes;
-  Index bytes = std::min(kFetchAheadBytes, panels.count / threads_ * panels.bytes);
+  if (panels.count == 0) return;
+  Index part = panels.plane_bytes / panels.count;
+  uintptr_t start = panels.start + panels.count * thread / threads_ * part;
+  Index bytes = std::min(kFetchAheadBytes / panels.planes, panels.count / threads_ * part);
   for (Index offset = 0; offset < bytes && generation_ == generation; offset += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(start + offset));
+    for (Index plane = 0; plane < panels.planes; ++plane) {
+      __builtin_prefetch(reinterpret_cast<const void*>(start + plane * panels.plane_bytes + offset));
+    }
   }
 }
 
 void Pool::expect(const Matrix* matrix) {
-  upcoming_ = matrix ? Panels{uintptr_t(matrix->data), matrix->panels, matrix->panel_bytes} : Panels{};
+  upcoming_ = matrix ? Panels{uintptr_t(matrix->data), matrix->panels, matrix->planes, matrix->plane_bytes} : Panels{};
 }
 
 char* Pool::shared_scratch(Index bytes) {

@@ -56,7 +56,7 @@ class Pool final : public Threads {
  private:
   struct Panels {
     uintptr_t start;
-    Index count, bytes;
+    Index count, planes, plane_bytes;
   };
 
   struct Job {

@@ -2,14 +2,16 @@
 #include <immintrin.h>
 
 #define FORERUN_LANES 8
+#define FORERUN_FIXED_POINT
 #include "../simd/vector.h"
 
 namespace forerun {
 namespace {
 
 constexpr int kPanelVectors = 3;
+constexpr bool kPlanar = true;
 constexpr int kDenseTileRows = 4;
-constexpr int kQuantizedTileRows = 3;
+constexpr int kQuantizedTileRows = 4;
 constexpr int kTileQueries = 3;
 
 FORERUN_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
@@ -24,8 +26,22 @@ FORERUN_INLINE Words upper_halves(Words x) {
   return x;
 }
 
-FORERUN_INLINE Floats widen_bytes(const uint8_t* bytes) {
-  return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(bytes))));
+FORERUN_INLINE Words widen_byte_words(const uint8_t* bytes) {
+  return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(bytes))));
+}
+
+FORERUN_INLINE Floats widen_bytes(const uint8_t* bytes) { return convert<Floats>(Ints(widen_byte_words(bytes))); }
+
+FORERUN_INLINE Words nearest_shorts(Floats first, Floats second) {
+  return Words(
+      _mm256_permute4x64_epi64(_mm256_packs_epi32(_mm256_cvtps_epi32(first), _mm256_cvtps_epi32(second)), 0xD8));
+}
+
+// Integer sums may be reordered, and given intrinsics GCC does so until the accumulators spill.
+FORERUN_INLINE Ints dot_shorts(Ints sum, Words weights, Words inputs) {
+  Ints products;
+  asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=x"(products) : "x"(weights), "x"(inputs));
+  return sum;
 }
 
 FORERUN_INLINE Ints add_neighbours(__m256i shorts) { return Ints(_mm256_madd_epi16(shorts, _mm256_set1_epi16(1))); }
@@ -41,7 +57,7 @@ struct CodeDot<8> {
   static FORERUN_INLINE Ints add(Ints sum, Words codes, uint32_t inputs) {
     __m256i centred = __m256i(codes ^ 0x80808080);
     __m256i signed_inputs = _mm256_sign_epi8(_mm256_set1_epi32(inputs), centred);
-    return sum + add_neighbours(_mm256_maddubs_epi16(_mm256_abs_epi8(centred), signed_inputs));
+    return dot_shorts(sum, Words(_mm256_maddubs_epi16(_mm256_abs_epi8(centred), signed_inputs)), Words{} + 0x00010001);
   }
 
   static FORERUN_INLINE Ints total(Ints sum) { return sum; }
@@ -53,7 +69,11 @@ struct CodeDot<4> {
   static constexpr int kOffset = 0;
 
   static FORERUN_INLINE Ints add(Ints sum, Words codes, uint32_t inputs) {
-    return Ints(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(codes), _mm256_set1_epi32(inputs))));
+    Ints products;
+    asm volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+                 : "+x"(sum), "=x"(products)
+                 : "x"(codes), "x"(Words{} + inputs));
+    return sum;
   }
 
   static FORERUN_INLINE Ints total(Ints sum) { return add_neighbours(__m256i(sum)); }

@@ -8,6 +8,7 @@ namespace forerun {
 namespace {
 
 constexpr int kPanelVectors = 2;
+constexpr bool kPlanar = false;
 constexpr int kDenseTileRows = 12;
 constexpr int kQuantizedTileRows = 6;
 constexpr int kTileQueries = 5;

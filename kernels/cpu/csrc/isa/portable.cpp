@@ -6,6 +6,7 @@ namespace forerun {
 namespace {
 
 constexpr int kPanelVectors = 3;
+constexpr bool kPlanar = false;
 constexpr int kDenseTileRows = 3;
 constexpr int kQuantizedTileRows = 2;
 constexpr int kTileQueries = 2;

@@ -10,7 +10,7 @@ namespace forerun {
 namespace {
 
 constexpr Index kBundleQueries = 8 * kTileQueries;
-constexpr Index kRunsAhead = 2 * kTileVectors;
+constexpr Index kRunsAhead = kPlanar ? kTileVectors : 2 * kTileVectors;  // for the reason given at kPrefetchBytes
 
 struct Bundle {
   Index first_row, rows;

@@ -1,48 +1,42 @@
 // The layout of each weight format, and how it multiplies one strip.
-//
-// A panel is kPanel adjacent outputs, one to a lane. It is cut along the inputs into strips of kStrip, padded with
-// zeros. A group of strips follows a header, which holds a quantized format's scales and zero points.
 #pragma once
 
 #include "elements.h"
-#include "tiling.h"
+#include "panel.h"
+
+#ifdef FORERUN_FIXED_POINT
+#include "fixed.h"
+#endif
 
 namespace forerun {
 namespace {
 
-constexpr int kPanel = kPanelVectors * kLanes;
-constexpr int kStrip = 32;
-constexpr int kStripVectors = kStrip / kLanes;
-
-template <int R>
-using Sums = Floats[R][kPanelVectors];
-
-// A strip is [kStrip / 2][kPanelVectors] pairs, whose parts are two consecutive inputs.
+// A step is a pair for each vector, whose parts are two consecutive inputs.
 template <class T>
 struct Dense {
   static constexpr int kTileRows = kDenseTileRows;
   static constexpr int kHeaderBytes = 0;
   static constexpr int kStripBytes = kStrip * kPanel * sizeof(T);
-  static constexpr int kStepBytes = 2 * kPanel * sizeof(T);
+  static constexpr int kInputStrips = 1;
+  static constexpr int kStripSteps = kStrip / 2;
+
+  using Strip = Steps<kPair * sizeof(T)>;
 
   struct Input {
     float values[kStrip];
   };
 
-  static constexpr Index pair_start(int input, int vector) { return (input / 2 * kPanelVectors + vector) * kPair; }
-
   static FORERUN_INLINE void prepare(const Floats (&x)[kStripVectors], Input& input) { memcpy(&input, x, sizeof x); }
 
-  static FORERUN_INLINE Floats weights(const char*, const char* strip, int input, int vector) {
-    return load_part(reinterpret_cast<const T*>(strip) + pair_start(input, vector), input % 2);
+  static FORERUN_INLINE Floats weights(const char*, Strip strip, int input, int vector) {
+    return load_part(reinterpret_cast<const T*>(strip.at(input / 2, vector)), input % 2);
   }
 
   template <int R>
-  static FORERUN_INLINE void multiply(const char*, const char* strip, const Input* x, Sums<R>& sums,
-                                      Prefetcher& ahead) {
+  static FORERUN_INLINE void multiply(const char*, Strip strip, const Input* x, Sums<R>& sums, Prefetcher& ahead) {
     _Pragma("GCC unroll 1")
-    for (int input = 0; input < kStrip; input += 2, strip += kStepBytes) {
-      ahead.after_reading<kStepBytes>();
+    for (int input = 0; input < kStrip; input += 2, strip.skip(1)) {
+      strip.template fetch_for<1>(ahead);
       FORERUN_UNROLL
       for (int part = 0; part < 2; ++part) {
         Floats column[kPanelVectors];
@@ -73,14 +67,13 @@ struct DenseBfloat16 : Dense<Bfloat16> {
   }
 
   template <int R>
-  static FORERUN_INLINE void multiply(const char*, const char* strip, const Input* x, Sums<R>& sums,
-                                      Prefetcher& ahead) {
-    _Pragma("GCC unroll 2")
-    for (int pair = 0; pair < kStrip / 2; ++pair, strip += kStepBytes) {
-      ahead.after_reading<kStepBytes>();
+  static FORERUN_INLINE void multiply(const char*, Strip strip, const Input* x, Sums<R>& sums, Prefetcher& ahead) {
+    _Pragma("GCC unroll 1")
+    for (int pair = 0; pair < kStrip / 2; ++pair, strip.skip(1)) {
+      strip.fetch_for<1>(ahead);
       Words column[kPanelVectors];
       FORERUN_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) column[v] = load<Words>(strip + v * sizeof(Words));
+      for (int v = 0; v < kPanelVectors; ++v) column[v] = load<Words>(strip.at(0, v));
       FORERUN_UNROLL
       for (int r = 0; r < R; ++r) {
         FORERUN_UNROLL
@@ -89,20 +82,25 @@ struct DenseBfloat16 : Dense<Bfloat16> {
     }
   }
 };
+#elif defined(FORERUN_FIXED_POINT)
+using DenseBfloat16 = Fixed;
 #else
 using DenseBfloat16 = Dense<Bfloat16>;
 #endif
 
-// A header is kPanel float16 scales and then kPanel zero points. A strip is [steps][kPanelVectors] vectors of words.
+// A header is kPanel float16 scales and then kPanel zero points. A step is a word for each output.
 // A word's bytes are four consecutive inputs; at 4 bits, their upper halves are the next four.
 template <int Bits>
 struct Quantized {
   static constexpr int kTileRows = kQuantizedTileRows;
   static constexpr int kHeaderBytes = 3 * kPanel;
   static constexpr int kStripBytes = kStrip * kPanel * Bits / 8;
-  static constexpr int kStepBytes = kPanel * sizeof(uint32_t);
+  static constexpr int kInputStrips = 1;
   static constexpr int kWordCodes = 32 / Bits;
+  static constexpr int kStripSteps = kStrip / kWordCodes;
   static constexpr uint32_t kLargestCode = (1 << Bits) - 1;
+
+  using Strip = Steps<sizeof(Words)>;
 
   // Each strip of inputs has its own scale, so that an outlier coarsens only 31 neighbours.
   struct Input {
@@ -112,9 +110,6 @@ struct Quantized {
 
   static constexpr Index scales_start(int vector) { return vector * sizeof(Halves); }
   static constexpr Index zeros_start(int vector) { return 2 * kPanel + vector * kLanes; }
-  static constexpr Index word_start(int input, int vector) {
-    return input / kWordCodes * kStepBytes + vector * sizeof(Words);
-  }
   static constexpr int shift(int input) { return input % 4 * 8 + input % kWordCodes / 4 * 4; }
 
   static FORERUN_INLINE Floats scales(const char* header, int vector) {
@@ -138,18 +133,18 @@ struct Quantized {
     input.negated_sum = -sum_of(sum);
   }
 
-  static FORERUN_INLINE Floats weights(const char* header, const char* strip, int input, int vector) {
-    Words codes = load<Words>(strip + word_start(input, vector)) >> shift(input) & kLargestCode;
+  static FORERUN_INLINE Floats weights(const char* header, Strip strip, int input, int vector) {
+    Words codes = load<Words>(strip.at(input / kWordCodes, vector)) >> shift(input) & kLargestCode;
     return (convert<Floats>(Ints(codes)) - zeros(header, vector)) * scales(header, vector);
   }
 
   template <int R>
-  static FORERUN_INLINE void multiply(const char* header, const char* strip, const Input* x, Sums<R>& sums,
+  static FORERUN_INLINE void multiply(const char* header, Strip strip, const Input* x, Sums<R>& sums,
                                       Prefetcher& ahead) {
     Ints dots[R][kPanelVectors] = {};
     FORERUN_UNROLL
     for (int input = 0; input < kStrip; input += 4) {
-      if (input % kWordCodes == 0) ahead.after_reading<kStepBytes>();
+      if (input % (kFetchedSteps * kWordCodes) == 0) strip.fetch_for<kFetchedSteps>(ahead);
       add_four<R>(strip, input, x, dots);
     }
     FORERUN_UNROLL
@@ -165,12 +160,14 @@ struct Quantized {
   }
 
  private:
+  static constexpr int kFetchedSteps = kPlanar ? 4 : 1;
+
   template <int R>
-  static FORERUN_INLINE void add_four(const char* strip, int input, const Input* x, Ints (&dots)[R][kPanelVectors]) {
+  static FORERUN_INLINE void add_four(Strip strip, int input, const Input* x, Ints (&dots)[R][kPanelVectors]) {
     Words codes[kPanelVectors];
     FORERUN_UNROLL
     for (int v = 0; v < kPanelVectors; ++v) {
-      codes[v] = load<Words>(strip + word_start(input, v)) >> shift(input) & kLargestCode * 0x01010101;
+      codes[v] = load<Words>(strip.at(input / kWordCodes, v)) >> shift(input) & kLargestCode * 0x01010101;
     }
     FORERUN_UNROLL
     for (int r = 0; r < R; ++r) {
@@ -183,37 +180,17 @@ struct Quantized {
 };
 
 template <class Visit>
-void with_format(Format format, Visit visit) {
-  switch (format) {
-    case Format::bfloat16: return visit(DenseBfloat16{});
-    case Format::float16: return visit(Dense<Float16>{});
-    case Format::float32: return visit(Dense<float>{});
-    case Format::int8: return visit(Quantized<8>{});
-    case Format::int4: return visit(Quantized<4>{});
-  }
+void with_dense_format(Format format, Visit visit) {
+  if (format == Format::bfloat16) return visit(DenseBfloat16{});
+  if (format == Format::float16) return visit(Dense<Float16>{});
+  visit(Dense<float>{});
 }
 
-// Where things lie in one panel of a matrix of format W.
-template <class W>
-struct Panel {
-  char* data;
-  Index strips, group_strips;
-
-  Panel(const Matrix& matrix, Index panel)
-      : data(matrix.data + panel * matrix.panel_bytes),
-        strips(ceil_div(matrix.inputs, kStrip)),
-        group_strips(matrix.group_size / kStrip) {}
-
-  Index groups() const { return ceil_div(strips, group_strips); }
-  Index group_bytes() const { return W::kHeaderBytes + group_strips * W::kStripBytes; }
-  char* header(Index group) const { return data + group * group_bytes(); }
-  char* strip(Index index) const {
-    return data + (index / group_strips + 1) * W::kHeaderBytes + index * W::kStripBytes;
-  }
-};
-
-float* bias_of(const Matrix& matrix, Index panel) {
-  return reinterpret_cast<float*>(matrix.data + matrix.panels * matrix.panel_bytes) + panel * kPanel;
+template <class Visit>
+void with_format(Format format, Visit visit) {
+  if (format == Format::int8) return visit(Quantized<8>{});
+  if (format == Format::int4) return visit(Quantized<4>{});
+  with_dense_format(format, visit);
 }
 
 }  // namespace

@@ -1,9 +1,13 @@
 // The kernels, built from what the including file has defined:
 //
 //   kPanelVectors, kDenseTileRows, kQuantizedTileRows, kTileQueries     register tiles
+//   kPlanar                                                             the layout of matrices: see panel.h
 //   fma, set_lanes, widen_half, narrow_half, upper_halves, widen_bytes  vector primitives
 //   CodeDot<Bits>   `add` multiplies each lane's four codes, less kOffset, by four signed bytes, and `total` turns
 //                   one strip of such additions into a sum for each lane
+//
+// With FORERUN_FIXED_POINT, bfloat16 weights go through fixed.h, which needs widen_byte_words, nearest_shorts and
+// dot_shorts.
 #pragma once
 
 #include "attention.h"

@@ -10,18 +10,11 @@ namespace {
 // A band of rows stays in the L2 cache while every panel passes by.
 constexpr Index kBandRows = 96;
 // A stretch of a panel stays in the L1 cache while every tile of a band's rows passes by.
-constexpr Index kStretchBytes = 16 << 10;
-constexpr Index kPrefetchBytes = 8 << 10;
-
-// Some whole groups of a panel, and the inputs that they multiply.
-template <class W>
-struct Stretch {
-  const char* weights;
-  Index strips, group_strips;
-  const typename W::Input* inputs;  // [strips][rows]
-  Index rows;
-  bool first;
-};
+constexpr Index kStretchBytes = kPlanar ? 8 << 10 : 16 << 10;
+// In a plane, prefetches from further ahead than the hardware's own disturb those.
+constexpr Index kPrefetchBytes = kPlanar ? 384 : 8 << 10;
+// Beside planes the headers are too slow a stream for the hardware to follow.
+constexpr Index kHeaderPrefetchBytes = 512;
 
 template <class W, int R>
 __attribute__((noinline)) void multiply_tile(const Stretch<W>& stretch, Index row, Floats (*saved)[kPanelVectors],
@@ -33,18 +26,26 @@ __attribute__((noinline)) void multiply_tile(const Stretch<W>& stretch, Index ro
     for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = stretch.first ? Floats{} : saved[r][v];
   }
   Prefetcher ahead = prefetcher;
-  const char *weights = stretch.weights, *header = nullptr;
+  const char *header = nullptr, *next_header = stretch.header;
+  typename W::Strip weights = stretch.weights;
+  if (!kPlanar) weights.data -= W::kHeaderBytes;
   const typename W::Input* inputs = stretch.inputs + row;
   for (Index left = stretch.strips, left_in_group = 0; left > 0; --left, --left_in_group) {
     if (W::kHeaderBytes > 0 && left_in_group == 0) {
-      ahead.after_reading<W::kHeaderBytes>();
-      header = weights;
-      weights += W::kHeaderBytes;
+      if constexpr (kPlanar) {
+        prefetch<1>(uintptr_t(next_header) + kHeaderPrefetchBytes);
+        header = next_header;
+        next_header += W::kHeaderBytes;
+      } else {
+        ahead.after_reading<W::kHeaderBytes>();
+        header = weights.data;
+        weights.data += W::kHeaderBytes;
+      }
       left_in_group = stretch.group_strips;
     }
     if (2 * R > W::kTileRows) prefetch<R * sizeof *inputs>(uintptr_t(inputs + R));
     W::template multiply<R>(header, weights, inputs, sums, ahead);
-    weights += W::kStripBytes;
+    weights.skip(W::kStripSteps);
     inputs += stretch.rows;
   }
   prefetcher = ahead;
@@ -55,18 +56,39 @@ __attribute__((noinline)) void multiply_tile(const Stretch<W>& stretch, Index ro
   }
 }
 
+// For a format that multiplies a whole group at once.
+template <class W, int R>
+  requires(W::kInputStrips > 1)
+__attribute__((noinline)) void multiply_tile(const Stretch<W>& stretch, Index row, Floats (*saved)[kPanelVectors],
+                                             Prefetcher& prefetcher) {
+  if (stretch.first) memset(saved, 0, sizeof(Sums<R>));
+  Prefetcher ahead = prefetcher;
+  const char* header = stretch.header;
+  typename W::Strip weights = stretch.weights;
+  const typename W::Input* inputs = stretch.inputs + row;
+  for (Index left = stretch.strips; left > 0; left -= W::kInputStrips) {
+    prefetch<1>(uintptr_t(header) + kHeaderPrefetchBytes);
+    W::template multiply_group<R>(header, weights, min<Index>(left, W::kInputStrips), inputs, saved, ahead);
+    header += W::kHeaderBytes;
+    weights.skip(W::kInputStrips * W::kStripSteps);
+    inputs += stretch.rows;
+  }
+  prefetcher = ahead;
+}
+
 template <class W>
 void multiply_panel(const Panel<W>& panel, const typename W::Input* inputs, Index rows, Sums<kBandRows>& sums) {
   Pieces tiles(rows, W::kTileRows);
-  Prefetcher prefetcher(tiles.count);
   bool reused = tiles.count > 1;
+  Prefetcher prefetcher(tiles.count);
   Index groups = reused ? max<Index>(1, kStretchBytes / panel.group_bytes()) : panel.groups();
-  Index distance = kPrefetchBytes + (reused ? groups * panel.group_bytes() : 0);
+  Index distance = kPrefetchBytes + (reused ? groups * panel.group_stride() : 0);
   for (Index group = 0; group * panel.group_strips < panel.strips; group += groups) {
     Index strip = group * panel.group_strips;
     Index strips = min(groups * panel.group_strips, panel.strips - strip);
-    Stretch<W> stretch{panel.header(group), strips, panel.group_strips, inputs + strip * rows, rows, group == 0};
-    Prefetcher ahead = prefetcher.at(stretch.weights + distance);
+    const typename W::Input* first = inputs + strip / W::kInputStrips * rows;
+    Stretch<W> stretch{panel.header(group), panel.strip(strip), strips, panel.group_strips, first, rows, group == 0};
+    Prefetcher ahead = prefetcher.at(stretch.weights.data + distance);
     for (Index tile = 0; tile < tiles.count; ++tile) {
       Index row = tiles.begin(tile);
       with_constant<W::kTileRows>(tiles.size(tile),
@@ -87,45 +109,47 @@ void write_panel(const Linear& op, Index panel, Index first_row, Index rows, con
   }
 }
 
-// Writes one row of x in the form that W multiplies, a strip every `stride` inputs.
+// Writes one row of x in the form that W multiplies, with `stride` between its parts.
 template <class W>
 void prepare_row(const float* x, Index width, typename W::Input* inputs, Index stride) {
-  for (Index column = 0; column < width; column += kStrip, inputs += stride) {
-    Floats strip[kStripVectors];
+  constexpr int kVectors = W::kInputStrips * kStripVectors;
+  for (Index column = 0; column < width; column += kVectors * kLanes, inputs += stride) {
+    Floats part[kVectors];
     FORERUN_UNROLL
-    for (int v = 0; v < kStripVectors; ++v) strip[v] = load(x + column + v * kLanes, width - column - v * kLanes);
-    W::prepare(strip, *inputs);
+    for (int v = 0; v < kVectors; ++v) part[v] = load(x + column + v * kLanes, width - column - v * kLanes);
+    W::prepare(part, *inputs);
   }
 }
 
 // The same, for the columns of x that `order` names.
 template <class W>
 void gather_row(const float* x, const int32_t* order, Index width, typename W::Input* inputs, Index stride) {
-  for (Index column = 0; column < width; column += kStrip, inputs += stride) {
-    float gathered[kStrip] = {};
-    for (Index i = 0; i < min<Index>(kStrip, width - column); ++i) gathered[i] = x[order[column + i]];
-    prepare_row<W>(gathered, kStrip, inputs, stride);
+  constexpr Index kColumns = W::kInputStrips * kStrip;
+  for (Index column = 0; column < width; column += kColumns, inputs += stride) {
+    float gathered[kColumns] = {};
+    for (Index i = 0; i < min(kColumns, width - column); ++i) gathered[i] = x[order[column + i]];
+    prepare_row<W>(gathered, kColumns, inputs, stride);
   }
 }
 
 template <class W>
 void linear_in(const Linear& op, Threads& threads) {
   using Input = typename W::Input;
-  Index strips = ceil_div(op.matrix.inputs, kStrip);
+  Index parts = ceil_div(op.matrix.inputs, W::kInputStrips * kStrip);
   Pieces bands(op.x.rows, kBandRows);
-  auto* inputs = reinterpret_cast<Input*>(threads.shared_scratch(op.x.rows * strips * sizeof(Input)));
+  auto* inputs = reinterpret_cast<Input*>(threads.shared_scratch(op.x.rows * parts * sizeof(Input)));
   for_each(threads, op.x.rows, op.x.width, [&](Index row) {
     Index band = 0;
     while (bands.begin(band + 1) <= row) ++band;
-    Input* first = inputs + bands.begin(band) * strips + (row - bands.begin(band));
+    Input* first = inputs + bands.begin(band) * parts + (row - bands.begin(band));
     const float* x = op.x.data + row * op.x.stride;
     if (op.order) return gather_row<W>(x, op.order, op.matrix.inputs, first, bands.size(band));
     prepare_row<W>(x, op.x.width, first, bands.size(band));
   });
-  in_parallel(threads, bands.count * op.matrix.panels, [&op, inputs, strips, bands](Index task, int) {
+  in_parallel(threads, bands.count * op.matrix.panels, [&op, inputs, parts, bands](Index task, int) {
     Index band = task / op.matrix.panels, panel = task % op.matrix.panels;
     Sums<kBandRows> sums;
-    multiply_panel(Panel<W>(op.matrix, panel), inputs + bands.begin(band) * strips, bands.size(band), sums);
+    multiply_panel(Panel<W>(op.matrix, panel), inputs + bands.begin(band) * parts, bands.size(band), sums);
     write_panel(op, panel, bands.begin(band), bands.size(band), sums);
   });
 }

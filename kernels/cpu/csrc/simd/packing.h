@@ -7,10 +7,12 @@ namespace forerun {
 namespace {
 
 Matrix lay_out(Format format, Index outputs, Index inputs, Index group_size) {
-  Matrix matrix{format, outputs, inputs, group_size ? group_size : kStrip, ceil_div(outputs, kPanel), 0, 0, nullptr};
+  Matrix matrix{format, outputs, inputs, group_size, ceil_div(outputs, kPanel), 0, kPlanes, 0, 0, nullptr};
   with_format(format, [&]<class W>(W) {
-    matrix.panel_bytes =
-        ceil_div(inputs, matrix.group_size) * W::kHeaderBytes + ceil_div(inputs, kStrip) * W::kStripBytes;
+    if (group_size == 0) matrix.group_size = W::kInputStrips * kStrip;
+    Index weight_bytes = ceil_div(inputs, kStrip) * W::kStripBytes;
+    matrix.panel_bytes = ceil_div(inputs, matrix.group_size) * W::kHeaderBytes + weight_bytes;
+    matrix.plane_bytes = matrix.panels * (kPlanar ? weight_bytes / kPlanes : matrix.panel_bytes);
   });
   matrix.bytes = matrix.panels * (matrix.panel_bytes + kPanel * sizeof(float));
   return matrix;
@@ -22,7 +24,7 @@ void for_each_run(const Matrix& matrix, Index index, Copy copy) {
   Panel<W> panel(matrix, index);
   int width = min<Index>(kPanel, matrix.outputs - index * kPanel);
   for (Index strip = 0; strip < panel.strips; ++strip) {
-    char* target = panel.strip(strip);
+    typename W::Strip target = panel.strip(strip);
     int count = min<Index>(kStrip, matrix.inputs - strip * kStrip);
     for (int column = 0; column < width; ++column) {
       Index start = (index * kPanel + column) * matrix.inputs + strip * kStrip;
@@ -34,24 +36,44 @@ void for_each_run(const Matrix& matrix, Index index, Copy copy) {
 
 template <class T>
 void pack_panel(Dense<T>, const Unpacked& source, const Matrix& matrix, Index index) {
-  for_each_run<Dense<T>>(matrix, index, [&](char* strip, int column, Index start, int count) {
+  for_each_run<Dense<T>>(matrix, index, [&](auto strip, int column, Index start, int count) {
     const T* weights = static_cast<const T*>(source.weights) + start;
-    T* target =
-        reinterpret_cast<T*>(strip) + Dense<T>::pair_start(0, column / kLanes) + pair_offset<T>(column % kLanes, 0);
     FORERUN_UNROLL
     for (int input = 0; input < count; ++input) {
-      target[Dense<T>::pair_start(input, 0) + pair_offset<T>(0, input % 2)] = weights[input];
+      T* pair = reinterpret_cast<T*>(strip.at(input / 2, column / kLanes));
+      pair[pair_offset<T>(column % kLanes, input % 2)] = weights[input];
     }
   });
 }
 
+#ifdef FORERUN_FIXED_POINT
+void pack_panel(Fixed, const Unpacked& source, const Matrix& matrix, Index index) {
+  Panel<Fixed> panel(matrix, index);
+  for (Index group = 0; group < panel.groups(); ++group) {
+    Index first = group * Fixed::kGroup, count = min<Index>(Fixed::kGroup, matrix.inputs - first);
+    Fixed::Strip target = panel.strip(group * Fixed::kInputStrips);
+    for (int column = 0; column < min<Index>(kPanel, matrix.outputs - index * kPanel); ++column) {
+      auto* row = static_cast<const Bfloat16*>(source.weights) + (index * kPanel + column) * matrix.inputs + first;
+      Fixed::Group weights;
+      for (int i = 0; i < Fixed::kGroup; i += kLanes) {
+        weights[i / kLanes] = Floats(convert<Words>(load<Halves>(row + i, count - i)) << 16);
+      }
+      int16_t values[Fixed::kGroup];
+      save(panel.header(group) + column, Fixed::encode(weights, values));
+      char* word = target.at(0, column / kLanes) + column % kLanes * sizeof(uint32_t);
+      for (Index i = 0; i < count; i += 2, word += target.kStride) save(word, load<uint32_t>(values + i));
+    }
+  }
+}
+#endif
+
 template <int Bits>
 void pack_panel(Quantized<Bits>, const Unpacked& source, const Matrix& matrix, Index index) {
   using W = Quantized<Bits>;
-  for_each_run<W>(matrix, index, [&](char* strip, int column, Index start, int count) {
+  for_each_run<W>(matrix, index, [&](auto strip, int column, Index start, int count) {
     const uint8_t* codes = static_cast<const uint8_t*>(source.weights) + start;
     for (int input = 0; input < count; ++input) {
-      char* word = strip + W::word_start(input, 0) + column * sizeof(uint32_t);
+      char* word = strip.at(input / W::kWordCodes, column / kLanes) + column % kLanes * sizeof(uint32_t);
       word[W::shift(input) / 8] |= codes[input] << W::shift(input) % 8;
     }
   });
@@ -76,7 +98,8 @@ void unpack_row(const Matrix& table, Index row, float* out) {
   Panel<W> panel(table, row / kPanel);
   int vector = row % kPanel / kLanes, lane = row % kLanes;
   for (Index strip = 0; strip < panel.strips; ++strip, out += kStrip) {
-    const char *header = panel.header(strip / panel.group_strips), *weights = panel.strip(strip);
+    const char* header = panel.header(strip / panel.group_strips);
+    typename W::Strip weights = panel.strip(strip);
     int count = min<Index>(kStrip, table.inputs - strip * kStrip);
     for (int input = 0; input < count; ++input) out[input] = W::weights(header, weights, input, vector)[lane];
   }

@@ -68,7 +68,7 @@ Grid choose_grid(const Floats* weights, Index count) {
 }
 
 template <int Bits>
-void write_group(const Floats* weights, Index count, char* header, int vector) {
+void write_group(const Floats* weights, Index count, char* header, typename Quantized<Bits>::Strip strips, int vector) {
   using W = Quantized<Bits>;
   const Grid grid = choose_grid<Bits>(weights, count);
   save(header + W::scales_start(vector), narrow_half(grid.scale));
@@ -79,30 +79,35 @@ void write_group(const Floats* weights, Index count, char* header, int vector) {
     for (int i = 0; i < W::kWordCodes; ++i) {
       word |= Words(convert<Ints>(grid.steps(weights[input + i]) + grid.zero)) << W::shift(i);
     }
-    save(header + W::kHeaderBytes + W::word_start(input, vector), word);
+    save(strips.at(input / W::kWordCodes, vector), word);
   }
 }
 
-template <class T, int Bits>
-void quantize_panel(const Panel<Dense<T>>& source, const Panel<Quantized<Bits>>& target, Floats* weights) {
+template <class W, int Bits>
+void quantize_panel(const Panel<W>& source, const Panel<Quantized<Bits>>& target, Floats* weights) {
   for (Index group = 0; group < target.groups(); ++group) {
     Index first = group * target.group_strips;
-    int count = min(target.group_strips, target.strips - first) * kStrip;
-    const char* strips = source.strip(first);
+    Index strips = min(target.group_strips, target.strips - first);
     for (int vector = 0; vector < kPanelVectors; ++vector) {
-      for (int input = 0; input < count; ++input) weights[input] = Dense<T>::weights(nullptr, strips, input, vector);
-      write_group<Bits>(weights, count, target.header(group), vector);
+      for (Index strip = 0; strip < strips; ++strip) {
+        const char* header = source.header((first + strip) / source.group_strips);
+        typename W::Strip steps = source.strip(first + strip);
+        FORERUN_UNROLL
+        for (int input = 0; input < kStrip; ++input)
+          weights[strip * kStrip + input] = W::weights(header, steps, input, vector);
+      }
+      write_group<Bits>(weights, strips * kStrip, target.header(group), target.strip(first), vector);
     }
   }
 }
 
 void quantize(const Matrix& source, const Matrix& target, Threads& threads) {
   threads.reserve_own_scratch(round_up(source.inputs, kStrip) * sizeof(Floats));
-  with_element(source.format, [&]<class T>(T) {
+  with_dense_format(source.format, [&]<class W>(W) {
     in_parallel(threads, source.panels, [&](Index panel, int thread) {
       auto* weights = reinterpret_cast<Floats*>(threads.own_scratch(thread));
-      if (target.format == Format::int8) return quantize_panel<T, 8>({source, panel}, {target, panel}, weights);
-      quantize_panel<T, 4>({source, panel}, {target, panel}, weights);
+      if (target.format == Format::int8) return quantize_panel<W, 8>({source, panel}, {target, panel}, weights);
+      quantize_panel<W, 4>({source, panel}, {target, panel}, weights);
     });
   });
   memcpy(bias_of(target, 0), bias_of(source, 0), source.outputs * sizeof(float));

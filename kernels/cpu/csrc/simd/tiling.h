@@ -55,9 +55,11 @@ class Prefetcher {
     return moved;
   }
 
-  template <int Bytes>
-  FORERUN_INLINE void after_reading() {
-    prefetch<Bytes>(next_);
+  // `Bytes` in each of some planes, which lie `plane_bytes` apart.
+  template <int Bytes, int Planes = 1>
+  FORERUN_INLINE void after_reading(Index plane_bytes = 0) {
+    FORERUN_UNROLL
+    for (int plane = 0; plane < Planes; ++plane) prefetch<Bytes>(next_ + plane * plane_bytes);
     next_ += (Bytes * share_ + kWhole - 1) / kWhole;
   }
 
