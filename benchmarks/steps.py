@@ -111,8 +111,7 @@ class Steps:
         generation, upcoming = self._generation(text[:length]), iter(text[length:])
         tracemalloc.start()
         guesser = proposer.begin(generation)
-        for _ in range(length // 1000):  # a long prompt is indexed over several guesses
-            guesser.guess()
+        guesser.guess()  # indexes the prompt
         size, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
 

@@ -1,5 +1,7 @@
 """Drafts copied from the request's `prediction`."""
 
+from itertools import takewhile
+from operator import eq
 from weakref import WeakValueDictionary
 
 from engine.proposers.copier import Copier, Place
@@ -32,7 +34,10 @@ class PredictionProposer:
         if index is None:
             index = self._indexes[text] = NgramIndex(self.vocabulary.encode(text), 1, _LONGEST_MATCH)
             index.update()
-        start = Place(index.tokens, 0, len(context.request.prompt))
+        # An answer may be under way. As far as it equals the text, its place needs no search, which repeats mislead.
+        at = len(context.request.prompt)
+        same = sum(takewhile(bool, map(eq, index.tokens, context.tokens[at:])))
+        start = Place(index.tokens, same, at + same)
         return Copier(context, lambda: [index], 0, _LONGEST_MATCH, start)
 
 

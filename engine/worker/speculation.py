@@ -63,7 +63,7 @@ class Speculation:
 
     def propose(self, turns: Sequence[Turn], budget: int) -> None:
         positions = [turn.generation.computed for turn in turns if turn.decodes]
-        prompt_rows = sum(len(turn.span().tokens) for turn in turns if not turn.decodes)
+        prompt_rows = sum(turn.prompt_rows for turn in turns)
         self.controller.begin_step(positions, prompt_rows, budget)
         resting = not self.controller.has_budget or len(turns) > (self._largest_batch or len(turns))
         drafts = []

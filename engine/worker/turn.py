@@ -20,6 +20,7 @@ class Turn:
         scores_until = min(self._end, len(generation.request.prompt) - 1)
         self._scores = max(0, scores_until - max(generation.scored, generation.computed))
         self.decodes = generation.computed == known - 1 and known > len(generation.request.prompt)
+        self.prompt_rows = 0 if self.decodes else self._end - generation.computed
         # The last token that the length limits allow comes from the row before it.
         self.room = min(limit - known, generation.remaining - 1) if self.decodes else 0
 

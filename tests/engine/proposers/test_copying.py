@@ -14,11 +14,11 @@ from engine.protocol import Request, Sampling, Stopping
 SOURCE = "".join(f"def f{n}(cat):\n    the_{n} = cat + {n * 37}\n    return the_{n}\n\n" for n in range(12))
 
 
-def replay(proposer, prompt, answer, ceiling=8, **request):
-    """The offsets in the answer of the tokens that were not guessed."""
+def replay(proposer, prompt, answer, ceiling=8, resumed=0, **request):
+    """The offsets in the answer of the tokens that were not guessed, after the `resumed` ones that it begins with."""
     context = SimpleNamespace(
         request=Request("r", tuple(prompt), Sampling(), Stopping(len(answer)), **request),
-        tokens=list(prompt),
+        tokens=[*prompt, *answer[:resumed]],
         draft=[],
         allows=lambda token: True,
     )
@@ -54,6 +54,24 @@ def test_the_index_finds_what_a_brute_force_search_finds(seed):
         matches = index.find(tail)
         assert bool(matches) == (longest >= shortest)
         assert all(match.length == lengths[match.position] > longest / 4 for match in matches)
+
+
+@pytest.mark.parametrize("vocab", [1, 2, 5, 5000])
+@pytest.mark.parametrize("shortest", [1, 10, 400])
+def test_a_text_indexed_at_once_is_found_as_one_indexed_token_by_token(vocab, shortest):
+    rng = random.Random(vocab)
+    text = rng.choices(range(vocab), k=450) * 2
+    for first in 300, 512, 700:
+        at_once, by_token = NgramIndex(text[:first], shortest, 500), NgramIndex([], shortest, 500)
+        at_once.update()
+        for end, token in enumerate(text):
+            by_token.tokens.append(token)
+            by_token.update()
+            if end >= first:
+                at_once.tokens.append(token)
+                at_once.update()
+        for end in range(1, len(text), 7):
+            assert at_once.find(text[:end][-450:]) == by_token.find(text[:end][-450:])
 
 
 def test_lookup_needs_its_shortest_match_and_then_copies_to_the_end():
@@ -106,3 +124,24 @@ def test_a_prediction_finds_its_place_again(rig, answer, most_misses):
 def test_a_prediction_tolerates_other_line_ends(rig, predicted, written):
     answer, prediction = rig.vocabulary.encode(SOURCE.replace("\n", written)), SOURCE.replace("\n", predicted)
     assert len(replay(PredictionProposer(rig.vocabulary, 999), [1], answer, prediction=prediction)) <= 2
+
+
+@pytest.mark.parametrize("answer", [SOURCE, "Here it is:\n" + SOURCE, SOURCE.replace("\n", "\r\n")], ids=range(3))
+@pytest.mark.parametrize("resumed", [40, 111, 200])
+def test_a_resumed_answer_finds_its_place_in_the_prediction(rig, answer, resumed):
+    tokens = rig.vocabulary.encode(answer)
+    assert len(tokens) > resumed + 20
+    assert replay(PredictionProposer(rig.vocabulary, 999), [1], tokens, resumed=resumed, prediction=SOURCE) == []
+
+
+@pytest.mark.parametrize("resumed", [120, 170, 230])
+def test_a_resumed_answer_keeps_its_place_among_passages_that_repeat(resumed):
+    answer = [token for number in range(10) for token in (*range(100, 150), number)]
+    vocabulary = SimpleNamespace(encode=lambda text: list(answer), token_bytes=[b"x"] * 150)
+    assert replay(PredictionProposer(vocabulary, 999), [1], answer, resumed=resumed, prediction="x") == []
+
+
+def test_lookup_copies_from_the_resumed_part_of_an_answer_and_remembers_it():
+    proposer, passage = LookupProposer(1, 32, True), list(range(100, 140))
+    assert replay(proposer, [1, 2], passage * 2, resumed=41) == []
+    assert replay(proposer, [1, 2], passage) == []
