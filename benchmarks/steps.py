@@ -111,7 +111,8 @@ class Steps:
         generation, upcoming = self._generation(text[:length]), iter(text[length:])
         tracemalloc.start()
         guesser = proposer.begin(generation)
-        guesser.guess()  # indexes the prompt
+        for _ in range(length // 1000):  # a long prompt is indexed over several guesses
+            guesser.guess()
         size, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
 

@@ -1,5 +1,6 @@
 """Where has this run of tokens occurred before? The cost of a question hardly grows with the text."""
 
+import sys
 from array import array
 from bisect import bisect
 from collections.abc import Sequence
@@ -8,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 _MOST_MATCHES = 6
-_WORTH_SORTING = 256  # tokens: a first text this long is indexed all at once
+_WORTH_SORTING = 256  # tokens: fewer are indexed one by one
+_POSITION_MASK = (1 << 28) - 1
 _DISTINCTIVE = 16  # tokens: longer n-grams would cost as much again to index, and tell few more places apart
 
 
@@ -42,19 +44,29 @@ class _Chains:
         self.size = size
         self.earlier, self.counts = array("i"), array("i")
         self._latest: dict[int, int] = {}
-        # What `load` read, sorted: each n-gram's hash, with its position in place of the lowest bits.
-        self._loaded, self._position_mask = array("q"), 0
+        # What `_load` read, sorted: each n-gram's hash, with its position in place of the lowest bits.
+        self._loaded = array("q")
+        self._loaded_tokens = array("i")
 
     def latest(self, key: int) -> int:
         if position := self._latest.get(key):
             return position
-        mask = self._position_mask
-        after = bisect(self._loaded, key | mask)
-        return self._loaded[after - 1] & mask if after and self._loaded[after - 1] >= key & ~mask else 0
+        after = bisect(self._loaded, key | _POSITION_MASK)
+        return (
+            self._loaded[after - 1] & _POSITION_MASK
+            if after and self._loaded[after - 1] >= key & ~_POSITION_MASK
+            else 0
+        )
 
-    def extend(self, tokens: list[int]) -> None:
+    def add(self, tokens: list[int], end: int) -> None:
+        if not self._latest and end - max(len(self.earlier), self.size) >= _WORTH_SORTING:
+            self._load(tokens, end)
+        else:
+            self._extend(tokens, end)
+
+    def _extend(self, tokens: list[int], end: int) -> None:
         size, earlier, counts = self.size, self.earlier, self.counts
-        for position in range(len(earlier), len(tokens)):
+        for position in range(len(earlier), end):
             last = 0
             if position >= size:
                 key = hash(tuple(tokens[position - size : position]))
@@ -63,24 +75,27 @@ class _Chains:
             earlier.append(earlier[last] if repeats else last)
             counts.append(counts[last] + 1 if repeats else 1)
 
-    def load(self, tokens: list[int]) -> None:
-        """What `extend` would make of empty chains, in a fraction of its time and memory."""
-        size, end = self.size, len(tokens)
-        if end <= size:
-            return
-        ngrams = zip(*(tokens[size - back : end - back] for back in range(size, 0, -1)), strict=True)
-        mask = self._position_mask = (1 << end.bit_length()) - 1
-        entries = np.sort(np.fromiter(map(hash, ngrams), np.int64, end - size) & ~mask | np.arange(size, end))
-        keys, positions, ranks = entries & ~mask, entries & mask, np.arange(len(entries))
-        following = np.array(tokens)[positions]
-        recurs = (keys == np.roll(keys, 1)) & (ranks > 0)
-        link_starts = np.maximum.accumulate(np.where(recurs & (following == np.roll(following, 1)), 0, ranks))
-        earlier, counts = np.zeros(end, np.intc), np.ones(end, np.intc)
-        earlier[positions] = np.where(recurs[link_starts], positions[link_starts - 1], 0)
-        counts[positions] = ranks - link_starts + 1
-        self._loaded.frombytes(entries.tobytes())
-        self.earlier.frombytes(earlier.tobytes())
-        self.counts.frombytes(counts.tobytes())
+    def _load(self, tokens: list[int], end: int) -> None:
+        """What `_extend` would do, in a fraction of its time and memory. It cannot follow links that `_extend` made."""
+        size, start = self.size, max(len(self.earlier), self.size)
+        self._loaded_tokens.fromlist(tokens[len(self._loaded_tokens) : end])
+        self.earlier.extend(array("i", [0]) * (end - len(self.earlier)))
+        self.counts.extend(array("i", [1]) * (end - len(self.counts)))
+        text, earlier, counts, loaded = map(np.asarray, (self._loaded_tokens, self.earlier, self.counts, self._loaded))
+
+        ngrams = zip(*(tokens[start - back : end - back] for back in range(size, 0, -1)), strict=True)
+        entries = np.sort(np.fromiter(map(hash, ngrams), np.int64) & ~_POSITION_MASK | np.arange(start, end))
+        ranks, positions = np.arange(len(entries)), entries & _POSITION_MASK
+        places = np.searchsorted(loaded, entries) + ranks
+        merged = np.insert(loaded, places - ranks, entries)
+        before = merged[places - 1]
+        last = np.where((places > 0) & (before >= entries & ~_POSITION_MASK), before & _POSITION_MASK, 0)
+        repeats = (last > 0) & (text[last] == text[positions])
+        # Each entry's link begins at the first of a run of repeats, or goes on from the text that was loaded before.
+        first = np.maximum.accumulate(np.where(repeats & (last >= start), 0, ranks))
+        earlier[positions] = np.where(repeats, earlier[last], last)[first]
+        counts[positions] = np.where(repeats, counts[last], 0)[first] + ranks - first + 1
+        self._loaded = array("q", merged.tobytes())
 
 
 class NgramIndex:
@@ -96,14 +111,13 @@ class NgramIndex:
         self._levels = [_Chains(size) for size in sizes]
         self._indexed = 0
 
-    def update(self) -> None:
-        """Index the tokens that were appended."""
-        if self._indexed == len(self.tokens):
-            return
-        add = _Chains.load if self._indexed == 0 and len(self.tokens) >= _WORTH_SORTING else _Chains.extend
-        for chains in self._levels:
-            add(chains, self.tokens)
-        self._indexed = len(self.tokens)
+    def update(self, most: int = sys.maxsize) -> None:
+        """Index up to `most` of the tokens that were appended."""
+        end = min(len(self.tokens), self._indexed + most)
+        if end > self._indexed:
+            for chains in self._levels:
+                chains.add(self.tokens, end)
+        self._indexed = end
 
     def find(self, tail: list[int]) -> list[Match]:
         """The latest places that `tail` ends in, by the longest of the indexed sizes that has any."""

@@ -6,6 +6,8 @@ from engine.proposers.interface import Context, Guesser
 from engine.proposers.memory import AnswerMemory
 from engine.protocol import ProposerName
 
+_INDEXED_AT_ONCE = 8192  # tokens, so that a long prompt does not hold up a step
+
 
 class LookupProposer:
     name: ProposerName = "lookup"
@@ -20,7 +22,8 @@ class LookupProposer:
         key = AnswerMemory.key(context.request.cache_salt)
 
         def indexes() -> list[NgramIndex]:
-            own.update()
+            if not context.draft:  # once a step, however often a draft searches
+                own.update(_INDEXED_AT_ONCE)
             return [own, *self._memory.pages(key)] if self._memory else [own]
 
         return Copier(context, indexes, self._shortest, self._longest)

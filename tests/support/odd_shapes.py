@@ -33,7 +33,9 @@ def _matrices(kernels, rng):
     matrix = kernels.pack(weight, rng.choice([None, torch.randn(outputs)]))
     out = torch.randn(rows, outputs)
     kernels.linear(torch.randint(2, (rows, inputs)) * 254.0 - 127, matrix, out, add=rng.random() < 0.5)  # no rounding
-    yield out
+    yield (
+        out / 127 if form == torch.bfloat16 else out
+    )  # but for AVX2's fixed point, which is judged by the inputs' size
     if not ordered:
         yield _embedded(kernels, matrix, [outputs - 1, *rng.choices(range(outputs), k=rows - 1)])
 

@@ -60,17 +60,18 @@ def test_the_index_finds_what_a_brute_force_search_finds(seed):
 @pytest.mark.parametrize("shortest", [1, 10, 400])
 def test_a_text_indexed_at_once_is_found_as_one_indexed_token_by_token(vocab, shortest):
     rng = random.Random(vocab)
-    text = rng.choices(range(vocab), k=450) * 2
-    for first in 300, 512, 700:
+    text = rng.choices(range(vocab), k=700) * 2
+    for first, most in (300, 300), (1300, 260), (1100, 700):
         at_once, by_token = NgramIndex(text[:first], shortest, 500), NgramIndex([], shortest, 500)
-        at_once.update()
+        for _ in range(5):
+            at_once.update(most)
         for end, token in enumerate(text):
             by_token.tokens.append(token)
             by_token.update()
             if end >= first:
                 at_once.tokens.append(token)
                 at_once.update()
-        for end in range(1, len(text), 7):
+        for end in range(1, len(text), 11):
             assert at_once.find(text[:end][-450:]) == by_token.find(text[:end][-450:])
 
 

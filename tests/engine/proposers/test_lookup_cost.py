@@ -75,8 +75,6 @@ def test_a_step_costs_no_more_at_50000_tokens_than_at_10000(runs):
     assert long[-1][0] <= 1.2 * short[-1][0]
 
 
-def test_nor_does_the_dearest_step_while_the_prompt_is_indexed(runs, request):
-    name, short, long = runs
-    if name in ("one repeated token", "short matches everywhere"):
-        request.applymarker(pytest.mark.xfail(strict=True, reason="indexing is bounded for each search, not each step"))
+def test_nor_does_the_dearest_step_while_the_prompt_is_indexed(runs):
+    _, short, long = runs
     assert max(long)[0] <= 1.2 * max(short)[0]
