@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from functools import partial
 from typing import Any, TypeVar, get_type_hints
 
 from fastapi import FastAPI, Request, Response
@@ -57,7 +56,7 @@ async def _while_connected(work: Coroutine[Any, Any, T], receive: Receive) -> T:
     """A disconnect or a cancellation stops the work, and waits for its clean-up. Raises `ClientDisconnect`."""
     working = asyncio.create_task(work)
     watching = asyncio.create_task(_disconnect(receive))
-    watching.add_done_callback(partial(_cancel, working))
+    watching.add_done_callback(lambda _: working.cancel())
     try:
         return await working
     except asyncio.CancelledError:
@@ -66,11 +65,6 @@ async def _while_connected(work: Coroutine[Any, Any, T], receive: Receive) -> T:
         raise
     finally:
         watching.cancel()
-        del working  # its error's traceback leads back here, and that cycle would keep the body until a collection
-
-
-def _cancel(working: asyncio.Task[Any], _: object) -> None:
-    working.cancel()
 
 
 async def _disconnect(receive: Receive) -> None:

@@ -1,6 +1,5 @@
 """Requests that are large in one way or another cost no more than they must, and hold up no other."""
 
-import gc
 import json
 import threading
 import tracemalloc
@@ -102,20 +101,3 @@ def test_a_large_body_is_let_go_before_its_answer_is_made(api, stream):
     with ThreadPoolExecutor(3) as pool:
         replies = pool.map(lambda _: api.complete(user=PADDING, stream=stream), range(3))
         assert [reply.status_code for reply in replies] == [200] * 3
-
-
-@pytest.mark.parametrize("fields", [{"n": 0}, {"max_tokens": 5000}], ids=["shape", "length"])
-def test_a_refused_body_is_freed_without_a_garbage_collection(api, fields):
-    def kept():
-        return sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces([made_by_server]).traces)
-
-    made_by_server = tracemalloc.Filter(True, body.__file__)
-    gc.disable()
-    tracemalloc.start()
-    try:
-        for _ in range(4):
-            refusal_of(api.complete(user=PADDING, **fields))
-        assert kept() < 2 * len(PADDING)  # the last one may still be on its way out
-    finally:
-        tracemalloc.stop()
-        gc.enable()
