@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+import itertools
 from typing import Any
 
 import ray
+from ray import serve
 from ray.exceptions import RayError
+from ray.serve.context import ReplicaContext
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
@@ -18,8 +21,9 @@ from deployments.routing.fleet import Fleet
 from deployments.settings.flags import Launch
 from engine.plan import Plan
 
-_SEARCH_SECONDS = 0.5  # between calls for replicas while some are missing
-_ROLL_CALL_SECONDS = 5.0
+_BEAT_SECONDS = 0.5  # between invitations while replicas are missing
+_ROLL_CALL_BEATS = 10  # between them otherwise
+_NO_ANSWER = (TimeoutError, RayError, RayServeException)
 
 
 class Router:
@@ -50,14 +54,21 @@ class Router:
 
     async def _invite(self, schedulers: DeploymentHandle[Any], address: Address) -> None:
         """Each replica that Serve lists calls back by itself, so a frozen one delays no other for long."""
-        while True:
-            with contextlib.suppress(TimeoutError, RayError, RayServeException):
-                invitations = schedulers.broadcast("meet", address, self._plan.lineage)
-                await invitations.results_async(timeout_s=2, return_exceptions=True)
-            await asyncio.sleep(_SEARCH_SECONDS)
-            for _ in range(round(_ROLL_CALL_SECONDS / _SEARCH_SECONDS)):
-                if len(self._fleet.serving) >= self._plan.config.data_parallel_size:
-                    await asyncio.sleep(_SEARCH_SECONDS)
+        fleet, own = self._fleet, serve.get_replica_context()
+        for beat in itertools.count():
+            if len(fleet.serving) < self._plan.config.data_parallel_size or beat % _ROLL_CALL_BEATS == 0:
+                with contextlib.suppress(*_NO_ANSWER):
+                    invitations = schedulers.broadcast("meet", address, self._plan.lineage)
+                    await invitations.results_async(timeout_s=2, return_exceptions=True)
+            with contextlib.suppress(*_NO_ANSWER):
+                fleet.routers_changing = fleet.running_out and await asyncio.to_thread(_is_updating, own)
+            await asyncio.sleep(_BEAT_SECONDS)
+
+
+def _is_updating(own: ReplicaContext) -> bool:
+    application = serve.status().applications.get(own.app_name)
+    routers = application.deployments.get(own.deployment) if application else None
+    return routers is not None and routers.status == "UPDATING"
 
 
 def _kill_replica(name: str) -> None:

@@ -21,7 +21,7 @@ logger = logging.getLogger("forerun")
 
 REPLACEMENT_SECONDS = 600.0  # a large model takes minutes to load
 _SCRAPE_SECONDS = 3.0
-_LAST_RESORT_BEATS = 30  # enough for a request that had arrived to be tokenized and its grammar compiled
+_LAST_RESORT_BEATS = 15  # enough for a request that had arrived to be tokenized and its grammar compiled
 
 
 class Fleet:
@@ -29,6 +29,7 @@ class Fleet:
 
     def __init__(self, config: Config, kill: Callable[[str], None]) -> None:
         self.admission = Admission(self._room)
+        self.routers_changing = False  # a redeployment has yet to replace them all
         self._config = config
         self._kill = kill
         self._links: list[Link] = []
@@ -44,6 +45,11 @@ class Fleet:
     @property
     def serving(self) -> list[Link]:
         return [link for link in self._links if not (link.silent or link.draining)]
+
+    @property
+    def running_out(self) -> bool:
+        """Whether every replica that is left drains."""
+        return bool(self._links) and all(link.draining for link in self._links)
 
     async def generate(self, choices: Sequence[Request]) -> AsyncGenerator[Output, None]:
         flight = Flight(choices)
@@ -94,7 +100,7 @@ class Fleet:
         return links
 
     def _is_last_resort(self, link: Link) -> bool:
-        """After a redeployment to another model, only the old replicas can serve what the old router had accepted."""
+        """After a redeployment to another model, only an old replica can serve what the old routers still accept."""
         return not (self.serving or link.silent) and link.draining_beats < _LAST_RESORT_BEATS
 
     async def _follow(self, channel: Channel) -> None:
@@ -114,7 +120,7 @@ class Fleet:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             for link in self._links:
                 link.quiet_beats += 1
-                link.draining_beats += link.draining
+                link.draining_beats += link.draining and not self.routers_changing
                 self._tend(link)
             self._hand_over_counts()
             self._stir()
@@ -126,7 +132,7 @@ class Fleet:
             link.channel.close()
         elif link.silent and self.serving:
             _move_requests(link, "is silent")
-        elif link.draining and not link.own and not (self.admission.held and self._is_last_resort(link)):
+        elif link.draining and not link.own and not self._is_last_resort(link):
             link.channel.close()
 
     def _hand_over_counts(self) -> None:

@@ -185,14 +185,18 @@ def test_a_replica_that_drains_finishes_its_requests_and_gets_no_more(rig):
 
 
 @pytest.mark.usefixtures("quick_beats")
-def test_the_last_replica_waits_for_a_request_that_its_router_had_accepted(rig):
+def test_the_last_replica_serves_on_until_the_old_routers_are_replaced(rig, monkeypatch):
+    monkeypatch.setattr(fleet, "_LAST_RESORT_BEATS", 2)
+
     async def scenario():
         app = Application(rig)
         router = await app.start(1)
-        with router.admission.holding(1):
-            drained = asyncio.create_task(next(iter(app.replicas)).drain())
-            await asyncio.sleep(0.3)
-            outputs = await outputs_of(router, endless(rig))
+        router.routers_changing = True
+        drained = asyncio.create_task(next(iter(app.replicas)).drain())
+        await asyncio.sleep(0.5)
+        assert router.running_out
+        outputs = await outputs_of(router, endless(rig))
+        router.routers_changing = False
         await drained
         return outputs
 
