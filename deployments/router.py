@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import itertools
 from typing import Any
 
@@ -41,6 +42,7 @@ class Router:
         from deployments.api.routes import create_app  # transformers stays out of the driver, which imports this module
 
         app = create_app(self._plan, self._fleet)
+        gc.freeze()  # or a large body would set off full collections, which walk all of transformers
         self._listener = serve_http(app, self._own_port) if self._own_port else None
         return Paced(app)
 

@@ -16,7 +16,7 @@ _TARGET_SHARE = 0.75  # of --max-num-seqs: a replica takes minutes to start, so 
 def by_load(context: AutoscalingContext) -> tuple[float, dict[str, Any]]:
     """Serve's own rule, on the requests that the replicas hold. Serve then applies its bounds and delays."""
     loads = (context.aggregated_metrics or {}).get(LOAD)
-    if not loads:
+    if not (loads and context.config):
         return context.target_num_replicas, {}
     return sum(loads.values()) / context.config.get_target_ongoing_requests(), {}
 

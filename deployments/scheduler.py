@@ -1,5 +1,6 @@
 """The Serve deployment whose replicas each hold a scheduler and its ranks."""
 
+import gc
 import logging
 
 import ray
@@ -27,6 +28,7 @@ class SchedulerReplica:
         self._lineage = plan.lineage
         self._worker = WorkerLink(plan, placement, worker)
         capacity = await self._worker.start()
+        gc.freeze()  # or a full collection would now and then walk all of Ray, in the middle of a step
         name = str(ray.get_runtime_context().get_actor_name())
         self._replica = Replica(plan, self._worker, capacity, context.replica_id.unique_id, name)
 

@@ -77,6 +77,7 @@ def run(config: Config, parent: Connection) -> None:
         WatchedBackend(LocalEngine(start_worker(plan, threads=1))) as backend,
         serve(plan, backend) as served,
     ):
+        gc.freeze()  # as each of the real processes does
         parent.send(str(served.http.base_url))
         while parent.recv():
             meter.reset()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar, get_type_hints
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
@@ -31,8 +31,9 @@ class JsonRoute(APIRoute):
 
         async def handle(request: Request) -> Response:
             validator: Validator = request.app.state.validator
+            bodies: Bodies = request.app.state.bodies
             try:
-                async with _bodies(request.app).read(request) as raw:
+                async with bodies.read(request) as raw:
                     body = await asyncio.to_thread(lambda: validator.validate(schema, parse_json(raw)))
                     response = await _while_connected(self.endpoint(body), request.receive)
             except ClientDisconnect:
@@ -70,9 +71,3 @@ async def _while_connected(work: Coroutine[Any, Any, T], receive: Receive) -> T:
 async def _disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-
-
-def _bodies(app: FastAPI) -> Bodies:
-    if not hasattr(app.state, "bodies"):
-        app.state.bodies = Bodies()
-    return app.state.bodies

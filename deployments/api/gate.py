@@ -60,7 +60,10 @@ class Gate:
 
 
 class Admitted(Response):
-    """Makes and sends a response while holding room for all its choices, of which the gate holds the first."""
+    """Makes and sends a response while holding room for all its choices, of which the gate holds the first.
+
+    It is made only when it is sent, since a request's body is held until its endpoint returns.
+    """
 
     def __init__(self, admission: Admission, choices: int, respond: Callable[[], Awaitable[Response]]) -> None:
         super().__init__()

@@ -1,11 +1,10 @@
 """One reply, streamed or whole. The whole one is the stream's pieces joined, so the two cannot differ."""
 
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from fastapi import Response
-from starlette.types import Receive, Scope, Send
 
 from deployments.api import errors, wire
 from deployments.api.backend import Backend
@@ -29,7 +28,7 @@ class Reply:
         self._head = {"id": job.id, "object": job.object_name, "created": int(time.time()), "model": model}
 
     async def response(self) -> Response:
-        return EventStream(self._events(self._job.stream)) if self._job.stream else _Deferred(self._whole)
+        return EventStream(self._events(self._job.stream)) if self._job.stream else await self._whole()
 
     async def _whole(self) -> Response:
         pieces: dict[str, list[Json]] = {request_id: [] for request_id in self._job.writers}
@@ -77,14 +76,3 @@ class Reply:
         scored = answered + prompted * first[0].score_prompt
         logprobs = 0 if first[0].logprobs is None else scored * (first[0].logprobs + 1)
         return prompted + answered + logprobs * _VALUES_A_LOGPROB > _MANY_VALUES
-
-
-class _Deferred(Response):
-    """Made only when it is sent, since a request's body is held until its endpoint returns."""
-
-    def __init__(self, respond: Callable[[], Awaitable[Response]]) -> None:
-        super().__init__()
-        self._respond = respond
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await (await self._respond())(scope, receive, send)

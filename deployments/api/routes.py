@@ -12,6 +12,7 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from deployments.api.backend import Backend, Unavailable
+from deployments.api.body import Bodies
 from deployments.api.errors import handle_errors
 from deployments.api.exchange import JsonRoute
 from deployments.api.gate import Admitted, Gate
@@ -50,6 +51,7 @@ def create_app(plan: Plan, backend: Backend) -> FastAPI:
         redoc_url=None,
         responses={"4XX": failure, "5XX": failure},
     )
+    app.state.bodies = Bodies()
     app.state.validator = Validator()
     handle_errors(app)
     app.add_middleware(Gate, backend=backend, key_digests=plan.config.api_key)
