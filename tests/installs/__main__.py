@@ -67,7 +67,7 @@ def package(way, clone, folder):
 def start_with_torch(environment, constraints):
     """Only torch is pinned, so pip resolves the rest as it would for a user."""
     run(sys.executable, "-m", "venv", environment)
-    python(environment, "-m", "pip", "install", "--quiet", "--no-compile", "--constraint", constraints, "torch")
+    python(environment, "-m", "pip", "install", "--quiet", "--constraint", constraints, "torch")
 
 
 def start_with_dependencies(environment, source):
@@ -85,10 +85,8 @@ def start_with_dependencies(environment, source):
 
 
 def install(environment, package):
-    python(environment, "-m", "pip", "install", "--quiet", "--no-compile", package)
+    python(environment, "-m", "pip", "install", "--quiet", package)
     python(environment, "-m", "pip", "check")
-    # This compiles only the modules in use. Ray's agents would otherwise do so within their deadline for starting.
-    python(environment, "-c", "import deployments.app, ray.dashboard.agent, ray._private.runtime_env.agent.main")
 
 
 def python(environment, *words):
