@@ -25,7 +25,7 @@ def main() -> int:
         outcome = soak(server.wait_ready(), FULL_MIX, 60 * arguments.minutes, arguments.kill_every)
         names = "generation_tokens_total", "request_failovers_total", "num_preemptions_total"
         counters = ", ".join(f"{name} {server.metric(name):,.0f}" for name in names)
-    print(*outcome.failures, sep="\n")
+    print(*outcome.failures[-10:], sep="\n")
     print(f"{outcome.visits.total():,} good visits: {dict(outcome.visits)}.")
     print(f"{outcome.kills} workers killed, {len(outcome.failures)} failures. The surviving replicas: {counters}.\n")
     print(outcome.memory.table())

@@ -1,6 +1,7 @@
 """Runs a soak against a live server of two replicas or more."""
 
 import random
+import sys
 import threading
 import time
 from collections import Counter
@@ -37,6 +38,7 @@ def soak(server: Any, mix: Sequence[tuple[Client, float]], seconds: float, kill_
                 visits[client.__name__] += 1
             except Exception as error:
                 outcome.failures.append(f"{client.__name__}: {error!r}")
+                print(outcome.failures[-1], file=sys.stderr)
         return visits
 
     began = time.monotonic()

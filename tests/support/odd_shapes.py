@@ -1,6 +1,7 @@
 """Every kernel at drawn shapes, against the reference. No buffer has a byte to spare, so sanitizers see overruns."""
 
 import random
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,7 +13,8 @@ from tests.support.kernels import FLOATS, FORMATS, ints, ordered_weight, random_
 
 
 def check_odd_shapes(kernels, seed):
-    for calls, tolerance in (_matrices, 1e-3), (_rounding, 0.3), (_rowwise, 1e-4), (_attention, 1e-4), (_sampler, 1e-4):
+    matrices = partial(_matrices, fixed_point=getattr(kernels, "isa", None) == "avx2")
+    for calls, tolerance in (matrices, 1e-3), (_rounding, 0.3), (_rowwise, 1e-4), (_attention, 1e-4), (_sampler, 1e-4):
         results = []
         for each in kernels, ReferenceKernels():
             torch.manual_seed(seed)
@@ -26,16 +28,14 @@ def _size(rng, most):
     return rng.choice([rng.randint(1, 3), rng.randint(1, most), min(beside, most)])
 
 
-def _matrices(kernels, rng):
+def _matrices(kernels, rng, fixed_point):
     rows, outputs, inputs, form = _size(rng, 40), _size(rng, 100), _size(rng, 400), rng.choice(FORMATS)
     ordered = form not in FLOATS and rng.random() < 0.3
     weight, _ = (ordered_weight if ordered else random_weight)(outputs, inputs, form)
     matrix = kernels.pack(weight, rng.choice([None, torch.randn(outputs)]))
     out = torch.randn(rows, outputs)
     kernels.linear(torch.randint(2, (rows, inputs)) * 254.0 - 127, matrix, out, add=rng.random() < 0.5)  # no rounding
-    yield (
-        out / 127 if form == torch.bfloat16 else out
-    )  # but for AVX2's fixed point, which is judged by the inputs' size
+    yield out / 127 if fixed_point and form == torch.bfloat16 else out  # that error grows with the inputs' size
     if not ordered:
         yield _embedded(kernels, matrix, [outputs - 1, *rng.choices(range(outputs), k=rows - 1)])
 
