@@ -51,7 +51,9 @@ def _log_gpu_settings(config: Config) -> None:
             logger.info("--%s changes nothing without a GPU.", name.replace("_", "-"))
 
 
-def bind(plan: Plan, private: Launch | None = None, worker: type[WorkerActor] = WorkerActor) -> serve.Application:
+def bind(
+    plan: Plan, private: Launch | None = None, worker: type[WorkerActor] = WorkerActor, *, one_try: bool = False
+) -> serve.Application:
     """`private` says that the Ray is forerun's own, which never grows and has no proxy, and where to listen."""
     config = plan.config
     cluster = survey(private is not None)
@@ -64,10 +66,11 @@ def bind(plan: Plan, private: Launch | None = None, worker: type[WorkerActor] = 
     actor = {"num_cpus": 0, "runtime_env": {"env_vars": _ONE_EVENT_LOOP}}
     shared: dict[str, Any] = {
         "max_ongoing_requests": _OPEN_CALLS,
-        "max_constructor_retry_count": 1,  # what failed at start-up would fail again
         "graceful_shutdown_timeout_s": DRAIN_SECONDS,
         "graceful_shutdown_wait_loop_s": 1,
     }
+    if one_try:  # what failed at start-up would fail again; but Serve would also give up a redeployment at one death
+        shared["max_constructor_retry_count"] = 1
     scheduler = serve.deployment(
         name="Scheduler",
         ray_actor_options=actor,

@@ -73,7 +73,8 @@ def deploy(plan: Future[Plan], where: Launch, is_private: bool) -> None:
         else:
             serve.start(http_options={"host": where.host, "port": where.port}, logging_config=logs)
             _check_listening(where)
-        routers = serve.run(bind(plan.result(), where if is_private else None), name=_APPLICATION, logging_config=logs)
+        application = bind(plan.result(), where if is_private else None, one_try=True)
+        routers = serve.run(application, name=_APPLICATION, logging_config=logs)
         routers.broadcast("wait_until_serving").results()
     except (RuntimeError, TimeoutError, RayError, RayServeException) as error:
         raise StartupError(_cause(_replica_failure() or str(error))) from None
@@ -96,7 +97,8 @@ def _check_listening(where: Launch) -> None:
 
 def _withdraw(serve_was_running: bool) -> None:
     if serve_was_running or serve.status().applications.keys() - {_APPLICATION}:
-        serve.delete(_APPLICATION)
+        with contextlib.suppress(TimeoutError):  # Serve goes on draining it
+            serve.delete(_APPLICATION)
     else:
         serve.shutdown()
 

@@ -18,6 +18,7 @@ class Feed:
         self.channel = channel
         self.request_ids: set[str] = set()
         self.outputs: list[Output] = []
+        self.started: list[str] = []
         self.landmarks = dict(landmarks)
         self._alone: str | None = None
         self._reported_at = 0.0
@@ -25,9 +26,11 @@ class Feed:
     def report(self, held: int, alone: str | None, draining: bool, *, due: bool) -> None:
         """Unless it is `due`, this may wait for a later call."""
         now = time.monotonic()
-        if not (due or self.outputs or alone != self._alone or now - self._reported_at > _NEWS_SECONDS):
+        urgent = self.outputs or self.started or alone != self._alone
+        if not (due or urgent or now - self._reported_at > _NEWS_SECONDS):
             return
         if self.channel.unsent_bytes > _MOST_UNSENT_BYTES:  # the router is frozen, and can resume if it wakes
             self.channel.close()
-        self.channel.send(Report(self.outputs, self.landmarks, held - len(self.request_ids), alone, draining))
-        self.outputs, self.landmarks, self._alone, self._reported_at = [], {}, alone, now
+        others = held - len(self.request_ids)
+        self.channel.send(Report(self.outputs, self.started, self.landmarks, others, alone, draining))
+        self.outputs, self.started, self.landmarks, self._alone, self._reported_at = [], [], {}, alone, now

@@ -17,6 +17,7 @@ class Submit(NamedTuple):
 
     choices: tuple[Request, ...]
     failover: bool  # another replica was lost while it held them
+    age: float  # seconds since they were first submitted
 
 
 class Withdraw(NamedTuple):
@@ -45,6 +46,7 @@ class Report(NamedTuple):
     """A replica's one message a step to a router, however many streams there are."""
 
     outputs: Sequence[Output]
+    started: Sequence[str]  # requests that have just gone to the worker
     landmarks: Mapping[int, bool]  # those that came into the prefix cache (True) or left it
     others: int  # requests held for other routers
     alone: str | None  # the suspect that has the worker to itself

@@ -119,7 +119,7 @@ class Replica:
         except ValueError as error:
             feed.outputs += [Output(each, 0, 0, finish=Finish("error", error=str(error))) for each in request_ids]
             return
-        self._traffic.arrived(submit.choices)
+        self._traffic.arrived(submit.choices, submit.age)
         if submit.failover:
             self._metrics.failed_over(len(request_ids))
         feed.request_ids.update(request_ids)
@@ -139,6 +139,8 @@ class Replica:
     def _send_steps(self) -> None:
         while (step := self._scheduler.plan()) is not None:
             self._worker.send(step)
+            for request in step.arrivals:
+                self._feed_of[request.id].started.append(request.id)
 
     def _report(self, due: bool = False) -> None:
         changes, alone = self._scheduler.pool.drain_changes(), self._scheduler.alone
@@ -163,6 +165,7 @@ class Replica:
         if not self.failure:
             self._withdraw(list(feed.request_ids), "abort")
             self._send_steps()
+            self._report()
 
     @contextlib.contextmanager
     def _failing_on_error(self) -> Iterator[None]:

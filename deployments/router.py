@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import gc
 import itertools
+import logging
 from typing import Any
 
 import ray
 from ray import serve
 from ray.exceptions import RayError
+from ray.serve._private.constants import SERVE_NAMESPACE
 from ray.serve.context import ReplicaContext
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
@@ -22,6 +24,8 @@ from deployments.routing.fleet import Fleet
 from deployments.settings.flags import Launch
 from engine.plan import Plan
 
+logger = logging.getLogger("forerun")
+
 _BEAT_SECONDS = 0.5  # between invitations while replicas are missing
 _ROLL_CALL_BEATS = 10  # between them otherwise
 _NO_ANSWER = (TimeoutError, RayError, RayServeException)
@@ -32,6 +36,7 @@ class Router:
         self, plan: Plan, schedulers: DeploymentHandle[Any], own_port: Launch | None
     ) -> None:
         log_to_terminal()
+        logger.info("Requests need %s API key.", "an" if plan.config.api_key else "no")
         self._plan = plan
         self._own_port = own_port
         self._fleet = Fleet(plan.config, _kill_replica)
@@ -76,6 +81,6 @@ def _is_updating(own: ReplicaContext) -> bool:
 def _kill_replica(name: str) -> None:
     def kill() -> None:
         with contextlib.suppress(ValueError, RayError):  # it has gone already
-            ray.kill(ray.get_actor(name))
+            ray.kill(ray.get_actor(name, SERVE_NAMESPACE))
 
     asyncio.get_running_loop().run_in_executor(None, kill)

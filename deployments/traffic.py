@@ -41,10 +41,10 @@ class Traffic:
         self._totals = [0.0] * len(_SUMMED)
         self._summarized_at = clock()
 
-    def arrived(self, choices: Sequence[Request]) -> None:
+    def arrived(self, choices: Sequence[Request], age: float = 0.0) -> None:
         for index, choice in enumerate(choices):
             now = self._clock()
-            self._requests[choice.id] = _Progress(choice.prompt, index == 0, now, now, len(choice.generated))
+            self._requests[choice.id] = _Progress(choice.prompt, index == 0, now - age, now, len(choice.generated))
 
     def moved(self, request_id: str) -> None:
         """It will resume, here or elsewhere."""

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import Counter, deque
 from collections.abc import AsyncGenerator, Callable, Sequence
+from weakref import WeakSet
 
 from deployments.api.admission import Admission
 from deployments.api.backend import Unavailable
@@ -12,7 +13,7 @@ from deployments.messages import HEARTBEAT_SECONDS, Counts, Hello, Refusal
 from deployments.metrics import render
 from deployments.routing.choice import choose
 from deployments.routing.flight import Flight
-from deployments.routing.link import Link
+from deployments.routing.link import Link, Mailbox
 from engine.config import Config
 from engine.protocol import Output, Request
 from engine.scheduling.prefixes import landmarks
@@ -33,6 +34,7 @@ class Fleet:
         self._config = config
         self._kill = kill
         self._links: list[Link] = []
+        self._mailboxes: WeakSet[Mailbox] = WeakSet()  # of the prompts that are being read
         self._stirred = asyncio.Event()  # a replica may have become usable
         self._refusals: Counter[Refusal] = Counter()
         self._compile_seconds: deque[float] = deque(maxlen=10_000)
@@ -54,10 +56,11 @@ class Fleet:
     async def generate(self, choices: Sequence[Request]) -> AsyncGenerator[Output, None]:
         flight = Flight(choices)
         while True:
-            links = await self._usable()
+            links = await self._usable(flight.resumed)
             submit = flight.submission()
             marks = self._landmarks(submit.choices[0]) if len(links) > 1 else {}
             with choose(links, marks, self._config).running(submit, marks.keys()) as mailbox:
+                self._mailboxes.add(mailbox)
                 while isinstance(arrival := await mailbox.get(), Output):
                     yield flight.record(arrival)
                     if not flight.unfinished:
@@ -90,18 +93,19 @@ class Fleet:
             return {}
         return landmarks(request.prompt + request.generated, self._config.block_size, request.cache_salt)
 
-    async def _usable(self) -> list[Link]:
+    async def _usable(self, resumed: bool) -> list[Link]:
         try:
             async with asyncio.timeout(REPLACEMENT_SECONDS):
-                while not (links := self.serving or [link for link in self._links if self._is_last_resort(link)]):
+                while not (links := self.serving or self._last_resorts(resumed)):
                     await self._stirred.wait()
         except TimeoutError:
             raise Unavailable(f"No replica has come up within {REPLACEMENT_SECONDS:g} seconds.") from None
         return links
 
-    def _is_last_resort(self, link: Link) -> bool:
+    def _last_resorts(self, resumed: bool = False) -> list[Link]:
         """After a redeployment to another model, only an old replica can serve what the old routers still accept."""
-        return not (self.serving or link.silent) and link.draining_beats < _LAST_RESORT_BEATS
+        links = [] if self.serving else self._links
+        return [link for link in links if not link.silent and (resumed or link.draining_beats < _LAST_RESORT_BEATS)]
 
     async def _follow(self, channel: Channel) -> None:
         hello: Hello = await channel.receive()
@@ -118,9 +122,10 @@ class Fleet:
         """Counts beats and not seconds, so that a stall of the router itself is blamed on no replica."""
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
+            more_may_come = self.routers_changing or any(mailbox.interrupted for mailbox in self._mailboxes)
             for link in self._links:
                 link.quiet_beats += 1
-                link.draining_beats += link.draining and not self.routers_changing
+                link.draining_beats = 0 if more_may_come else link.draining_beats + link.draining
                 self._tend(link)
             self._hand_over_counts()
             self._stir()
@@ -132,7 +137,7 @@ class Fleet:
             link.channel.close()
         elif link.silent and self.serving:
             _move_requests(link, "is silent")
-        elif link.draining and not link.own and not self._is_last_resort(link):
+        elif link.draining and not link.own and link not in self._last_resorts():
             link.channel.close()
 
     def _hand_over_counts(self) -> None:

@@ -1,5 +1,6 @@
 """What a router remembers of one prompt, so that any replica can take it up where another left off."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -23,9 +24,14 @@ class _Progress:
 class Flight:
     def __init__(self, choices: Sequence[Request]) -> None:
         self.unfinished = {choice.id: _Progress(choice) for choice in choices}  # by this attempt's ids
+        self._began = time.monotonic()
         self._attempt = 0
         self._losses = 0  # since the last token
         self._failover = False
+
+    @property
+    def resumed(self) -> bool:
+        return self._attempt > 0
 
     def submission(self) -> Submit:
         choices = (
@@ -38,7 +44,7 @@ class Flight:
             )
             for request_id, progress in self.unfinished.items()
         )
-        return Submit(tuple(choices), self._failover)
+        return Submit(tuple(choices), self._failover, time.monotonic() - self._began)
 
     def record(self, output: Output) -> Output:
         """Returns the output as a replica that had run the request from its start would have sent it."""
@@ -51,7 +57,7 @@ class Flight:
         repeated = progress.scores_told - progress.scores_seen
         progress.scores_seen += len(output.prompt_logprobs)
         progress.scores_told = max(progress.scores_told, progress.scores_seen)
-        if not self._attempt:
+        if not self.resumed:
             return output
         return output._replace(
             request_id=progress.request.id,
@@ -63,8 +69,8 @@ class Flight:
         """Raises `Poisonous`."""
         if reason is Break.LOST_ALONE:
             raise Poisonous("Replicas keep dying on this request, the last while it ran nothing else.")
-        self._failover = reason is Break.LOST
-        self._losses += self._failover
+        self._failover = reason is not Break.UNREAD
+        self._losses += reason is Break.LOST
         self._attempt += 1
         # New ids, since outputs of the last attempt may still be on their way from the same replica.
         self.unfinished = {f"{each.request.id}/{self._attempt}": each for each in self.unfinished.values()}

@@ -14,12 +14,14 @@ from engine.protocol import Output
 
 SILENT_BEATS = 4  # a scheduler never computes, so one that misses this many is frozen or cut off
 MOST_UNREAD = 512  # outputs of one prompt
+UNREAD_STEPS = 64  # but as many for each choice, so that a moment's stall of the router pauses none
 
 
 class Break(Enum):
     """Why a replica will send no more of a prompt."""
 
     UNREAD = auto()  # its client reads too slowly
+    LOST_WAITING = auto()  # before the worker had seen it
     LOST = auto()
     LOST_ALONE = auto()  # while it ran nothing else
 
@@ -28,6 +30,9 @@ class Mailbox(asyncio.Queue[Output | Break]):
     def __init__(self, request_ids: Collection[str]) -> None:
         super().__init__()
         self.request_ids = request_ids
+        self.limit = max(MOST_UNREAD, UNREAD_STEPS * len(request_ids))
+        self.started = False
+        self.interrupted = False
 
 
 class Link:
@@ -77,7 +82,8 @@ class Link:
     def give_up(self) -> None:
         """Send every request on its way, the oldest first."""
         for mailbox in dict.fromkeys(self._mailboxes.values()):
-            self._interrupt(mailbox, Break.LOST_ALONE if self._alone in mailbox.request_ids else Break.LOST)
+            lost = Break.LOST if mailbox.started else Break.LOST_WAITING
+            self._interrupt(mailbox, Break.LOST_ALONE if self._alone in mailbox.request_ids else lost)
 
     def scrape(self) -> asyncio.Future[list[Metric]]:
         """Scrapes that overlap share one answer."""
@@ -92,6 +98,8 @@ class Link:
             case Report():
                 self.others, self._alone, self.draining = message.others, message.alone, message.draining
                 self.picture.follow(message.landmarks)
+                for request_id in self._mailboxes.keys() & message.started:
+                    self._mailboxes[request_id].started = True
                 for output in message.outputs:
                     self._deliver(output)
             case Scraped(families) if self._scraped:
@@ -104,11 +112,12 @@ class Link:
         mailbox.put_nowait(output)
         if output.finish:
             del self._mailboxes[output.request_id]
-        if mailbox.qsize() > MOST_UNREAD:
+        if mailbox.qsize() > mailbox.limit:
             self._interrupt(mailbox, Break.UNREAD)
 
     def _interrupt(self, mailbox: Mailbox, reason: Break) -> None:
         self._withdraw(mailbox, aborted=False)
+        mailbox.interrupted = True
         mailbox.put_nowait(reason)
 
     def _withdraw(self, mailbox: Mailbox, aborted: bool) -> None:

@@ -211,6 +211,7 @@ class Scheduler:
 
     def _preempt(self, entry: Entry) -> None:
         self._tables.release(self._running.pop(entry.id))
+        entry.rank = (not entry.alone, *entry.rank[1:])  # one that has passed its trial waits behind the suspects
         self._waiting.add(entry)
         self._events.preemptions += 1
 

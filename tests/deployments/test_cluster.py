@@ -109,7 +109,7 @@ def undisturbed(cluster):
     return answers(streams.stream_all(cluster.server, BODIES))
 
 
-@pytest.mark.parametrize("fault", [name for name in streams.faults(None) if name != "a scheduler freezes"])
+@pytest.mark.parametrize("fault", list(streams.faults(None)))
 def test_sixteen_streams_end_with_the_text_of_an_undisturbed_run(cluster, undisturbed, fault):
     cluster.wait_for_replicas(2)
     wait_until(lambda: len(cluster.server.processes_titled(":Scheduler")) == 2)

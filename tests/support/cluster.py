@@ -39,6 +39,7 @@ class Cluster:
 
     def wait_for_replicas(self, count, but=()):
         def enough():
+            assert "Exception in Replica" not in self.server.output
             return self.server.health() == 200 and len(up := self.replicas()) == count and up.isdisjoint(but)
 
         wait_until(enough, 400, pause=0.5)

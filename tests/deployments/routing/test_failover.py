@@ -65,10 +65,11 @@ def test_a_failover_is_counted_and_its_prompt_is_not_counted_again(rig):
     assert asyncio.run(scenario()) == [2, 0, 0, 2]
 
 
-@pytest.mark.parametrize("replicas", [1, 3])
+@pytest.mark.parametrize(("replicas", "place"), [(1, 0), (1, 3), (1, 6), (3, 6)])
 @pytest.mark.parametrize("deadly_position", [0, 30])
-def test_a_request_that_kills_its_replicas_fails_alone(rig, replicas, deadly_position):
-    innocents = [endless(rig, f"innocent-{seed}", seed=seed) for seed in range(6)]
+def test_a_request_that_kills_its_replicas_fails_alone(rig, replicas, place, deadly_position):
+    innocents = [endless(rig, f"innocent-{seed}", seed=seed, max_tokens=50) for seed in range(6)]
+    requests = [*innocents[:place], endless(rig, "poison"), *innocents[place:]]
 
     async def scenario():
         app = Application(rig)
@@ -79,13 +80,30 @@ def test_a_request_that_kills_its_replicas_fails_alone(rig, replicas, deadly_pos
                 raise WorkerLost("It died.")
 
         app.before_step = die_on_poison
-        runs = [outputs_of(router, request) for request in (endless(rig, "poison"), *innocents)]
+        runs = [outputs_of(router, request) for request in requests]
         return await asyncio.gather(*runs, return_exceptions=True), app.deaths
 
-    (error, *outputs), deaths = asyncio.run(scenario())
-    assert isinstance(error, Poisonous)
+    outputs, deaths = asyncio.run(scenario())
+    assert isinstance(outputs.pop(place), Poisonous)
     assert deaths == 3
     assert list(map(Answer.of, outputs)) == list(map(rig.plain, innocents))
+
+
+def test_a_request_that_only_waited_on_the_lost_replicas_is_no_suspect(rig):
+    async def scenario():
+        app, suspects = Application(rig, lambda: rig.worker(max_sequences=1)), []
+        router = await app.start(1)
+
+        def die_twice(step):
+            suspects.extend(request.id for request in step.arrivals if request.alone)
+            if app.deaths < 2:
+                raise WorkerLost("It died.")
+
+        app.before_step = die_twice
+        await asyncio.gather(*(outputs_of(router, endless(rig, id, max_tokens=3)) for id in "abc"))
+        return suspects
+
+    assert asyncio.run(scenario()) == ["a/2"]
 
 
 def test_a_suspect_has_the_worker_to_itself_for_its_trial_and_no_longer(rig):
@@ -131,8 +149,11 @@ def test_a_request_does_not_wait_for_ever_for_a_replica(rig, monkeypatch):
         asyncio.run(scenario())
 
 
-def test_a_request_that_nobody_reads_stops_and_later_goes_on(rig, monkeypatch):
+@pytest.mark.usefixtures("quick_beats")
+def test_a_request_that_nobody_reads_stops_and_later_goes_on_even_if_the_last_replica_drains(rig, monkeypatch):
     monkeypatch.setattr(link, "MOST_UNREAD", 10)
+    monkeypatch.setattr(link, "UNREAD_STEPS", 1)
+    monkeypatch.setattr(fleet, "_LAST_RESORT_BEATS", 2)
     request = endless(rig, max_tokens=300, presence_penalty=0.5)
 
     async def scenario():
@@ -143,9 +164,12 @@ def test_a_request_that_nobody_reads_stops_and_later_goes_on(rig, monkeypatch):
             first = await anext(outputs)
             await until(lambda: not replica.held)
             assert await metric(router, "generation_tokens_total") < 30
+            drained = asyncio.create_task(replica.drain())
+            await asyncio.sleep(0.5)
             rest = [output async for output in outputs]
-        assert await metric(router, "request_success_total") == 1
-        assert await metric(router, "request_failovers_total") == 0
+        await drained
+        assert [replica._metrics.total(f"request_{name}_total") for name in ("success", "failovers")] == [1, 0]
+        assert replica._metrics.total("e2e_request_latency_seconds_sum") > 0.5
         return [first, *rest]
 
     assert Answer.of(asyncio.run(scenario())) == rig.plain(request)
