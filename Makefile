@@ -30,7 +30,8 @@ sanitize: $(SANITIZED)/built
 		-k 'not ([reference or gloo or commits_no_memory or returns_its_memory)' $(FLAGS)
 
 $(SANITIZED)/built: $(INSTALLED) tests/kernels/sanitize/pages.cpp
-	FORERUN_SANITIZE=1 $(BIN)/python setup.py --quiet build_ext --build-lib $(@D) --build-temp $(@D) --parallel $(JOBS)
+	FORERUN_SANITIZE=1 $(BIN)/python setup.py --quiet build_ext --parallel $(JOBS) \
+		--build-lib $(@D) --build-temp $(@D)/objects
 	touch $@
 
 check-installs: install
