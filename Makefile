@@ -11,8 +11,9 @@ JOBS ?= 1
 serve: install
 	$(BIN)/forerun serve $(MODEL) $(FLAGS)
 
+# Two files at a time, in order, so that the slow ones with live servers come first.
 test: install
-	$(BIN)/python -m pytest $(FLAGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(FLAGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -2,17 +2,15 @@
 
 import asyncio
 import contextlib
+import re
 import time
 
-import openai
 import psutil
 import pytest
 
 from benchmarks.deployments import cases
 from benchmarks.deployments.outcome import faults, serve_traffic
 from tests.support.server import forerun_serve, wait_until
-
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the client says of /v1/completions
 
 STEP_TIMEOUT = 8
 
@@ -31,19 +29,16 @@ def followers(server):
     return [process for process in server.processes() if "FollowerActor" in " ".join(process.cmdline())]
 
 
-def test_a_passage_of_a_long_prompt_is_copied_in_drafts_and_a_killed_rank_fails_its_request(tmp_path):
+def test_a_passage_of_a_long_prompt_is_copied_in_drafts_and_a_killed_rank_ends_its_replica(tmp_path):
     with served(cases.merging, tmp_path) as (server, outcome):
         (answer,) = outcome.served.timings
         assert answer.by_proposer["lookup"]["accepted"] > 0
 
         ranks = followers(server)
-        stream = server.openai.completions.create(
-            model=str(tmp_path), prompt="Hi", max_tokens=100_000, stream=True, extra_body={"ignore_eos": True}
-        )
-        wait_until(lambda: server.metric("num_requests_running") == 1)
-        ranks[1].kill()
-        with pytest.raises(openai.APIError, match=r"Rank \d died"):
-            list(stream)
+        body = {"prompt": "Hi", "max_tokens": 100_000, "stream": True, "ignore_eos": True}
+        with server.http.stream("POST", "/v1/completions", json=body):
+            ranks[1].kill()
+            wait_until(lambda: re.search(r"Rank \d died", server.output) and "will resume" in server.output)
         wait_until(lambda: not set(ranks) & set(server.processes()))
 
 
