@@ -32,17 +32,24 @@ def private(folder: Path) -> Iterator[None]:
     """The environment must already be that of `private_environment`."""
     try:
         with contextlib.chdir(folder):  # Ray puts the working folder first on every process's import path
-            ray.init(
-                address="local",
-                num_cpus=os.cpu_count(),  # Ray would round a quota of half a core down to none
-                include_dashboard=False,
-                object_store_memory=OBJECT_STORE_BYTES,
-                logging_level=logging.ERROR,
-            )
+            _start_ray()
         yield
     finally:
         with ending_descendants():  # Ray does not wait for its workers to go
             ray.shutdown()
+
+
+def _start_ray() -> None:
+    try:
+        ray.init(
+            address="local",
+            num_cpus=os.cpu_count(),  # Ray would round a quota of half a core down to none
+            include_dashboard=False,
+            object_store_memory=OBJECT_STORE_BYTES,
+            logging_level=logging.ERROR,
+        )
+    except Exception as error:  # on a machine that is too busy, Ray raises a bare `Exception`
+        raise StartupError(f"Ray did not start: {_cause(str(error))}") from None
 
 
 @contextlib.contextmanager
