@@ -59,7 +59,7 @@ def serving(queries: Queries) -> Dashboard:
         ).max(1),
         events(
             "Preemptions",
-            "Times that a request gave up its blocks for lack of room.",
+            "Times that a request gave up its blocks, for lack of room or to a suspect.",
             {"preemptions": queries.count("num_preemptions_total", "$__interval")},
         ),
         lines(

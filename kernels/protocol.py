@@ -86,7 +86,10 @@ class Kernels(Protocol[M, C]):
         """For the start-up log, such as `cpu (avx512_bf16, 2 threads)`."""
 
     def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> M:
-        """Copy weight [outputs, inputs] (bfloat16, float16, float32 or quantized) and bias [outputs]."""
+        """Copy weight [outputs, inputs] (bfloat16, float16, float32 or quantized) and bias [outputs].
+
+        A back end may round bfloat16 to 16-bit fixed point.
+        """
 
     def quantize(self, matrix: M, bits: int, group_size: int) -> M:
         """Round an unquantized matrix to a copy in the format of `Quantized`, with the same bias."""
@@ -109,7 +112,8 @@ class Kernels(Protocol[M, C]):
     def linear(self, x: Tensor, matrix: M, out: Tensor, add: bool = False) -> None:
         """out [rows, outputs] = x [rows, inputs] @ matrix.T + bias, or += with `add`.
 
-        A back end may first round x: to the matrix's dtype, or for a quantized matrix to bfloat16 or 8 bits a group.
+        A back end may first round x: to the matrix's dtype, for a bfloat16 matrix to 16-bit fixed point, or for a
+        quantized one to bfloat16 or 8 bits a group.
         """
 
     def rotate(self, x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:

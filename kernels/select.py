@@ -8,8 +8,6 @@ import torch
 
 from kernels.protocol import Kernels, KernelsUnavailable
 
-__all__ = ["KernelsUnavailable", "load_kernels"]
-
 
 def _auto(threads: int | None, graphs: bool) -> Kernels[Any, Any]:
     return (_triton if torch.cuda.is_available() else _cpu)(threads, graphs)

@@ -20,7 +20,8 @@ def main() -> int:
 
     from engine.errors import StartupError
     from engine.model.resolve import check_environment
-    from kernels.select import KernelsUnavailable, load_kernels
+    from kernels.protocol import KernelsUnavailable
+    from kernels.select import load_kernels
 
     try:
         check_environment()

@@ -85,16 +85,16 @@ class _Chains:
 
         ngrams = zip(*(tokens[start - back : end - back] for back in range(size, 0, -1)), strict=True)
         entries = np.sort(np.fromiter(map(hash, ngrams), np.int64) & ~_POSITION_MASK | np.arange(start, end))
-        ranks, positions = np.arange(len(entries)), entries & _POSITION_MASK
-        places = np.searchsorted(loaded, entries) + ranks
-        merged = np.insert(loaded, places - ranks, entries)
+        numbers, positions = np.arange(len(entries)), entries & _POSITION_MASK
+        places = np.searchsorted(loaded, entries) + numbers
+        merged = np.insert(loaded, places - numbers, entries)
         before = merged[places - 1]
         last = np.where((places > 0) & (before >= entries & ~_POSITION_MASK), before & _POSITION_MASK, 0)
         repeats = (last > 0) & (text[last] == text[positions])
         # Each entry's link begins at the first of a run of repeats, or goes on from the text that was loaded before.
-        first = np.maximum.accumulate(np.where(repeats & (last >= start), 0, ranks))
+        first = np.maximum.accumulate(np.where(repeats & (last >= start), 0, numbers))
         earlier[positions] = np.where(repeats, earlier[last], last)[first]
-        counts[positions] = np.where(repeats, counts[last], 0)[first] + ranks - first + 1
+        counts[positions] = np.where(repeats, counts[last], 0)[first] + numbers - first + 1
         self._loaded = array("q", merged.tobytes())
 
 

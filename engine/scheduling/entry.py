@@ -18,7 +18,7 @@ class Entry:
     def __init__(self, request: Request, capacity: Capacity, serial: int, added_at: float) -> None:
         self.request = request
         self.id = request.id
-        self.rank = (not request.alone, request.priority, not request.generated, serial)
+        self.precedence = (not request.alone, request.priority, not request.generated, serial)
         self.added_at = added_at
         self.tokens = array("i", request.prompt + request.generated)
         # The last token is never computed, so it needs no slot.

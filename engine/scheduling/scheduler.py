@@ -160,7 +160,7 @@ class Scheduler:
             return False
         self._tables.take_back()
         while self._tables.grow() is not Supply.READY:
-            self._preempt(max(self._running.values(), key=attrgetter("rank")))
+            self._preempt(max(self._running.values(), key=attrgetter("precedence")))
         return True
 
     def _admit(self) -> bool:
@@ -211,7 +211,8 @@ class Scheduler:
 
     def _preempt(self, entry: Entry) -> None:
         self._tables.release(self._running.pop(entry.id))
-        entry.rank = (not entry.alone, *entry.rank[1:])  # one that has passed its trial waits behind the suspects
+        # One that has passed its trial waits behind the suspects.
+        entry.precedence = (not entry.alone, *entry.precedence[1:])
         self._waiting.add(entry)
         self._events.preemptions += 1
 

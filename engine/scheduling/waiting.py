@@ -28,16 +28,16 @@ class WaitingQueue:
         return self._entries[0]
 
     def add(self, entry: Entry) -> None:
-        insort(self._entries, entry, key=attrgetter("rank"))
+        insort(self._entries, entry, key=attrgetter("precedence"))
 
     def remove(self, entry: Entry) -> None:
-        del self._entries[bisect_left(self._entries, entry.rank, key=attrgetter("rank"))]
+        del self._entries[bisect_left(self._entries, entry.precedence, key=attrgetter("precedence"))]
 
     def peek(self) -> Entry:
         first = self.first
         if first.alone or first.passed_over >= PATIENCE:
             return first
-        peers = (entry for entry in self._entries[:WINDOW] if entry.rank[:-1] == first.rank[:-1])
+        peers = (entry for entry in self._entries[:WINDOW] if entry.precedence[:-1] == first.precedence[:-1])
         return max(peers, key=self._cached_blocks)
 
     def admit(self, entry: Entry) -> None:

@@ -103,7 +103,7 @@ def _draft_rank(plan: Plan, rank: Rank) -> Rank:
     return Rank(rank.kernels) if plan.draft and plan.draft_ranks == 1 else rank
 
 
-def log_drafters(plan: Plan, proposers: list[Proposer], draft: DraftWeights) -> None:
+def log_proposers(plan: Plan, proposers: list[Proposer], draft: DraftWeights) -> None:
     config = plan.config.speculative_config
     if not proposers:
         cause = "the method is none" if config.method == "none" else "num_speculative_tokens is 0"

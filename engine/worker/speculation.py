@@ -24,7 +24,7 @@ _MOST_FAILURES = 3
 
 
 @dataclass
-class _Speculator:
+class _Drafting:
     draft: Draft
     ceiling: int
     room: float
@@ -41,12 +41,12 @@ class Speculation:
         self._largest_batch = config.disable_by_batch_size
         self._ceiling = config.num_speculative_tokens if proposers or model else 0
         self.first_room = min(self._ceiling, _USUAL_ROOM) if config.adaptive else self._ceiling
-        self._speculators: dict[Generation, _Speculator] = {}
+        self._drafting: dict[Generation, _Drafting] = {}
 
     def admit(self, generation: Generation) -> None:
         own = generation.request.max_draft_tokens
         if ceiling := self._ceiling if own is None else min(own, self._ceiling):
-            self._speculators[generation] = _Speculator(self._chain.begin(generation), ceiling, self.first_room)
+            self._drafting[generation] = _Drafting(self._chain.begin(generation), ceiling, self.first_room)
 
     def restart(self, generation: Generation) -> None:
         if self._model:
@@ -58,7 +58,7 @@ class Speculation:
 
     def release(self, generation: Generation) -> None:
         self.restart(generation)
-        if self._speculators.pop(generation, None):
+        if self._drafting.pop(generation, None):
             self._chain.end(generation)
 
     def propose(self, turns: Sequence[Turn], budget: int) -> None:
@@ -68,11 +68,11 @@ class Speculation:
         resting = not self.controller.has_budget or len(turns) > (self._largest_batch or len(turns))
         drafts = []
         for turn in turns:
-            if speculator := self._speculators.get(turn.generation):
-                speculator.draft.restart(0 if resting else min(turn.room, speculator.ceiling))
-                turn.drafted_by = speculator.draft.drafted_by
-                if speculator.draft.room > 0:
-                    drafts.append(speculator.draft)
+            if drafting := self._drafting.get(turn.generation):
+                drafting.draft.restart(0 if resting else min(turn.room, drafting.ceiling))
+                turn.drafted_by = drafting.draft.drafted_by
+                if drafting.draft.room > 0:
+                    drafts.append(drafting.draft)
         try:
             self._chain.grow(drafts)
         except Exception:
@@ -80,18 +80,18 @@ class Speculation:
 
     def settle(self, generation: Generation, output: Output) -> Output:
         """Learn from what was committed, and add the room that the request could use next."""
-        speculator = self._speculators.get(generation)
-        if speculator is None:
+        drafting = self._drafting.get(generation)
+        if drafting is None:
             return output
-        speculator.draft.learn(output.tokens)
+        drafting.draft.learn(output.tokens)
         if output.finish:
             length = len(generation.tokens) - len(generation.request.prompt)
             self.controller.record_answer(length, output.finish.reason == "stop")
         if self._model:
             self._model.settle(generation)
-        wanted = max(self.first_room, _ROOM_GROWTH * len(output.drafted_by), _ROOM_RETENTION * speculator.room)
-        speculator.room = min(wanted, speculator.ceiling)
-        return output._replace(room=int(speculator.room))
+        wanted = max(self.first_room, _ROOM_GROWTH * len(output.drafted_by), _ROOM_RETENTION * drafting.room)
+        drafting.room = min(wanted, drafting.ceiling)
+        return output._replace(room=int(drafting.room))
 
     def observe(self, turns: Sequence[Turn], spans: Sequence[Span]) -> None:
         """Show the draft model the pass that was just committed. Its time counts as the step's, drafts or none."""
@@ -109,11 +109,11 @@ class Speculation:
         """Whose fault it was is unknown, so all lose this step's draft, and only repeated failures cost more."""
         logger.exception("Drafting failed, so this step runs without drafts.")
         for turn in turns:
-            if speculator := self._speculators.get(turn.generation):
+            if drafting := self._drafting.get(turn.generation):
                 turn.generation.drop_draft()
                 turn.drafted_by = ()
-                speculator.draft.restart(0)
-                speculator.failures += 1
-                if speculator.failures == _MOST_FAILURES:
-                    speculator.ceiling = 0
+                drafting.draft.restart(0)
+                drafting.failures += 1
+                if drafting.failures == _MOST_FAILURES:
+                    drafting.ceiling = 0
                 self.restart(turn.generation)

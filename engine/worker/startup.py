@@ -54,7 +54,7 @@ def start_worker(plan: Plan, threads: int | None = None, peers: Peers | None = N
 
     config = plan.config
     proposers = drafters.free_proposers(plan, vocabulary)
-    drafters.log_drafters(plan, proposers, loaded.draft)
+    drafters.log_proposers(plan, proposers, loaded.draft)
     speculation = Speculation(config.speculative_config, proposers, model, time.perf_counter)
     capacity = Capacity(
         blocks=loaded.blocks,

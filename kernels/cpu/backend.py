@@ -66,8 +66,8 @@ class CpuKernels:
     def quantize(self, matrix: CpuMatrix, bits: int, group_size: int) -> CpuMatrix:
         if matrix.quantized:
             raise ValueError("the matrix is quantized already")
-        target = code_format(bits, group_size)
-        handle, nbytes = self._native.quantize(self._backend, self._handle(matrix), target, group_size)
+        codes = code_format(bits, group_size)
+        handle, nbytes = self._native.quantize(self._backend, self._handle(matrix), codes, group_size)
         return CpuMatrix(handle, nbytes, self.isa, matrix.outputs, matrix.inputs, quantized=True)
 
     def new_cache(self, blocks: int, block_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> CpuCache:
@@ -90,11 +90,11 @@ class CpuKernels:
         self._call(self._native.record_rms_norm, fields, x, weight, out)
 
     def norm_heads(self, x: Tensor, weight: Tensor, eps: float) -> None:
-        _, _, width, _ = target = view("x", x)
+        _, _, width, _ = in_place = view("x", x)
         head_dim = weight.numel()
         if head_dim == 0 or width % head_dim:
             raise ValueError(f"rows of {width} are not whole heads of {head_dim}")
-        fields = target, address("weight", weight, torch.float32, head_dim), head_dim, eps, target
+        fields = in_place, address("weight", weight, torch.float32, head_dim), head_dim, eps, in_place
         self._call(self._native.record_rms_norm, fields, x, weight)
 
     def linear(self, x: Tensor, matrix: CpuMatrix, out: Tensor, add: bool = False) -> None:
@@ -104,11 +104,11 @@ class CpuKernels:
         self._call(self._native.record_linear, fields, x, matrix, out)
 
     def rotate(self, x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
-        _, rows, width, _ = target = view("x", x)
+        _, rows, width, _ = in_place = view("x", x)
         _, _, head_dim, _ = angles = view("cos_sin", cos_sin)
         if head_dim == 0 or head_dim % 2 or width % head_dim:
             raise ValueError(f"rows of {width} are not whole heads of an even size, {head_dim}")
-        fields = target, address("positions", positions, torch.int32, rows), angles
+        fields = in_place, address("positions", positions, torch.int32, rows), angles
         self._call(self._native.record_rotate, fields, x, positions, cos_sin)
 
     def store(self, keys: Tensor, values: Tensor, cache: CpuCache, rows: Rows) -> None:

@@ -8,11 +8,11 @@ import pytest
 import torch
 from torch.nn import functional
 
-from kernels.protocol import Rows
+from kernels.protocol import KernelsUnavailable, Rows
 from kernels.reference import ReferenceKernels
 from kernels.reference.arithmetic import total
 from kernels.reference.matrix import dequantize, quantize
-from kernels.select import KernelsUnavailable, load_kernels
+from kernels.select import load_kernels
 
 KERNELS = ReferenceKernels()
 ROWS = 37
