@@ -22,7 +22,9 @@ class WorkerLost(Exception):
     """A rank has died or hangs. The message says which."""
 
 
-class Worker(Protocol):
+class StepRunner(Protocol):
+    """The link to rank 0."""
+
     def send(self, step: Step) -> None: ...
 
     async def receive(self) -> StepResult:
@@ -34,7 +36,7 @@ class Worker(Protocol):
 class Replica:
     """Its routers learn that it has failed when it hangs up on them."""
 
-    def __init__(self, plan: Plan, worker: Worker, capacity: Capacity, label: str, name: str) -> None:
+    def __init__(self, plan: Plan, worker: StepRunner, capacity: Capacity, label: str, name: str) -> None:
         """`label` stands in the metrics, and `name` lets a router end the process."""
         self.failure: str | None = None
         self._name = name

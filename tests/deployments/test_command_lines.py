@@ -6,7 +6,6 @@ import re
 import time
 
 import psutil
-import pytest
 
 from benchmarks.deployments import cases
 from benchmarks.deployments.outcome import faults, serve_traffic
