@@ -107,7 +107,7 @@ def test_the_api_key_is_sent_and_its_absence_explained(bench, server, capsys):
     [
         (["--url", "localhost:8000"], "not a URL"),
         (["--api-key", "é\n"], "API key"),
-        (["--file", "missing.jsonl"], "Cannot read missing.jsonl"),
+        (["--file", "missing.jsonl"], "missing.jsonl cannot be read"),
         (["--chart", "chart.txt"], "--chart must end in"),
         (["--json", "missing/report.json"], "Cannot write"),
     ],
