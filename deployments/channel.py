@@ -80,7 +80,8 @@ async def listen(host: str, serve: Callable[[Channel], Awaitable[None]]) -> tupl
     caller_secret, listener_secret = secrets.token_bytes(_SECRET_BYTES), secrets.token_bytes(_SECRET_BYTES)
 
     async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(Channel(reader, writer)) as channel, contextlib.suppress(ChannelClosed, TimeoutError):
+        ends = ChannelClosed, TimeoutError, asyncio.CancelledError  # Python 3.11 would log the last as a failure
+        with contextlib.closing(Channel(reader, writer)) as channel, contextlib.suppress(*ends):
             async with asyncio.timeout(_HANDSHAKE_SECONDS):
                 await channel.exchange_secrets(show=listener_secret, expect=caller_secret, first=False)
             await serve(channel)
