@@ -10,10 +10,12 @@ import hmac
 import pickle
 import secrets
 import struct
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 _LENGTH = struct.Struct("!Q")
+_TABLES = ("outputs", "grants")
 _SECRET_BYTES = 32
 _HANDSHAKE_SECONDS = 30.0
 
@@ -31,6 +33,28 @@ class Address(NamedTuple):
     listener_secret: bytes
 
 
+class _Table(NamedTuple):
+    """Unpickles as a tuple of `kind`. Plain tuples pickle several times as fast as named ones."""
+
+    kind: type
+    rows: Sequence[tuple[object, ...]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named_rows, (self.kind, list(map(tuple, self.rows)))
+
+
+def _named_rows(kind: type, rows: list[tuple[object, ...]]) -> tuple[object, ...]:
+    return tuple(map(tuple.__new__, repeat(kind), rows))
+
+
+def _flattened(message: Any) -> object:
+    """For the fields that have a row for each stream."""
+    for name in _TABLES:
+        if rows := getattr(message, name, None):
+            return message._replace(**{name: _Table(type(rows[0]), rows)})
+    return message
+
+
 class Channel:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
@@ -40,7 +64,7 @@ class Channel:
     def send(self, message: object) -> None:
         """Never waits. A closed channel drops the message, and `receive` tells."""
         if not self._writer.is_closing():
-            body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+            body = pickle.dumps(_flattened(message), pickle.HIGHEST_PROTOCOL)
             self._writer.write(_LENGTH.pack(len(body)) + body)
 
     @property

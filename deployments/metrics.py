@@ -1,18 +1,39 @@
 """A replica's Prometheus metrics, under vLLM's names."""
 
-from collections.abc import Iterable, Sequence
+from bisect import bisect_left
+from collections.abc import Iterable
+from itertools import accumulate
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
+from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from deployments.messages import Counts, Refusal
 from engine.plan import Plan
-from engine.protocol import Output, Phases, ProposerName, StepResult
+from engine.protocol import Phases, ProposerName, StepResult
 from engine.scheduling.scheduler import Events, Load
 
 _TOKEN_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 2.5, 5, 10, 40)
 _REQUEST_SECONDS = (0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640, 1280, 2560)
+
+
+class _BulkHistogram(Collector):
+    """The library's takes one observation a call, and a step has one for every token."""
+
+    def __init__(self, name: str, help: str) -> None:
+        self._name, self._help = name, help
+        self._counts = [0] * (len(_TOKEN_SECONDS) + 1)
+        self._sum = 0.0
+
+    def observe(self, seconds: float, times: int) -> None:
+        self._counts[bisect_left(_TOKEN_SECONDS, seconds)] += times
+        self._sum += seconds * times
+
+    def collect(self) -> Iterable[Metric]:
+        bounds = [*(str(float(bound)) for bound in _TOKEN_SECONDS), "+Inf"]
+        buckets = list(zip(bounds, accumulate(self._counts), strict=True))
+        return [HistogramMetricFamily(self._name, self._help, buckets=buckets, sum_value=self._sum)]
 
 
 class Metrics:
@@ -44,7 +65,8 @@ class Metrics:
         self._generated = counter("generation_tokens", "Tokens generated.")
         self._ended = counter("request_success", "Choices that ended, by reason.", "finished_reason")
         self._first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.")
-        self._between_tokens = histogram("inter_token_latency_seconds", "Between tokens.", _TOKEN_SECONDS)
+        self._between_tokens = _BulkHistogram(f"{self._prefix}:inter_token_latency_seconds", "Between tokens.")
+        self._registry.register(self._between_tokens)
         self._queue_time = histogram("request_queue_time_seconds", "From arrival to the first step.")
         self._latency = histogram("e2e_request_latency_seconds", "From arrival to the last token.")
         self._compile_time = histogram("grammar_compile_seconds", "Compiling one grammar.")
@@ -74,24 +96,22 @@ class Metrics:
         for seconds in events.queue_seconds:
             self._queue_time.observe(seconds)
 
-    def draft_verified(self, output: Output) -> None:
-        self._drafts.labels(output.drafted_by[0]).inc()
-        for proposer in set(output.drafted_by):
-            self._drafted.labels(proposer).inc(output.drafted_by.count(proposer))
-        for position, proposer in enumerate(output.drafted_by[: output.accepted]):
-            self._accepted.labels(proposer).inc()
-            self._accepted_at.labels(proposer, position).inc()
+    def drafts_verified(self, drafted_by: tuple[ProposerName, ...], accepted: int, times: int) -> None:
+        self._drafts.labels(drafted_by[0]).inc(times)
+        for proposer in set(drafted_by):
+            self._drafted.labels(proposer).inc(drafted_by.count(proposer) * times)
+        for position, proposer in enumerate(drafted_by[:accepted]):
+            self._accepted.labels(proposer).inc(times)
+            self._accepted_at.labels(proposer, position).inc(times)
 
     def first_token(self, seconds: float, prompt_tokens: int) -> None:
         self._first_token.observe(seconds)
         self._prompt_tokens.inc(prompt_tokens)
         self._generated.inc()
 
-    def later_tokens(self, count: int, seconds: float) -> None:
-        """A burst is as many observations as it has tokens, which share the time since the token before."""
+    def later_tokens(self, count: int, seconds_each: float) -> None:
         self._generated.inc(count)
-        for _ in range(count):
-            self._between_tokens.observe(seconds / count)
+        self._between_tokens.observe(seconds_each, count)
 
     def request_ended(self, reason: str, seconds: float) -> None:
         self._ended.labels(reason).inc()
@@ -131,8 +151,8 @@ class Metrics:
     def _gauge(self, name: str, help: str) -> Gauge:
         return Gauge(f"{self._prefix}:{name}", help, registry=self._registry)
 
-    def _histogram(self, name: str, help: str, buckets: Sequence[float] = _REQUEST_SECONDS) -> Histogram:
-        return Histogram(f"{self._prefix}:{name}", help, buckets=buckets, registry=self._registry)
+    def _histogram(self, name: str, help: str) -> Histogram:
+        return Histogram(f"{self._prefix}:{name}", help, buckets=_REQUEST_SECONDS, registry=self._registry)
 
 
 class _Joined(Collector):

@@ -131,8 +131,8 @@ class Replica:
         outputs = self._scheduler.absorb(result)
         self._send_steps()
         self._metrics.step_ran(result, self._scheduler.drain_events())
+        self._traffic.advanced(outputs)
         for output in outputs:
-            self._traffic.advanced(output)
             self._feed_of[output.request_id].outputs.append(output)
             if output.finish:
                 self._forget(output.request_id)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -50,13 +51,28 @@ class Traffic:
         """It will resume, here or elsewhere."""
         del self._requests[request_id]
 
-    def advanced(self, output: Output) -> None:
-        if output.drafted_by:
-            self._metrics.draft_verified(output)
-        if output.tokens:
-            self._count_tokens(self._requests[output.request_id], len(output.tokens))
-        if output.finish:
-            self.ended(output.request_id, output.finish.reason)
+    def advanced(self, outputs: Sequence[Output]) -> None:
+        """Of one step. Most streams fare alike in it, so what is equal is counted first and recorded once."""
+        now = self._clock()
+        bursts: list[tuple[int, float]] = []  # later tokens, and the time of the token before them
+        for output in outputs:
+            if count := len(output.tokens):
+                request = self._requests[output.request_id]
+                if request.tokens:
+                    bursts.append((count, request.last_token_at))
+                else:
+                    prompt_tokens = len(request.prompt) if request.first_choice else 0
+                    self._metrics.first_token(now - request.arrived_at, prompt_tokens)
+                    self._metrics.later_tokens(count - 1, 0.0)
+                request.tokens += count
+                request.last_token_at = now
+            if output.finish:
+                self.ended(output.request_id, output.finish.reason)
+        for (count, before), times in Counter(bursts).items():
+            self._metrics.later_tokens(count * times, (now - before) / count)  # a burst's tokens share its time
+        drafts = Counter((output.drafted_by, output.accepted) for output in outputs if output.drafted_by)
+        for (drafted_by, accepted), times in drafts.items():
+            self._metrics.drafts_verified(drafted_by, accepted, times)
 
     def ended(self, request_id: str, reason: str) -> None:
         request = self._requests.pop(request_id)
@@ -88,16 +104,6 @@ class Traffic:
             f"draft length {_ratio(drafted, drafts, '.1f')}, prefix cache hits {_ratio(hits, queries, '.0%')}, "
             f"{load.running} running, {load.waiting} waiting, KV cache {load.used_blocks / load.total_blocks:.0%} used"
         )
-
-    def _count_tokens(self, request: _Progress, count: int) -> None:
-        now = self._clock()
-        if request.tokens:
-            self._metrics.later_tokens(count, now - request.last_token_at)
-        else:
-            self._metrics.first_token(now - request.arrived_at, len(request.prompt) if request.first_choice else 0)
-            self._metrics.later_tokens(count - 1, 0.0)
-        request.tokens += count
-        request.last_token_at = now
 
 
 def _ratio(part: float, whole: float, style: str) -> str:

@@ -63,7 +63,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--streams", type=at_least(1), default=256, help="Streams at once.")
     parser.add_argument("--tokens", type=at_least(2), default=600, help="The length of each.")
-    parser.add_argument("--step-ms", type=at_least(0), nargs="+", default=[0, 25], help="The worker sleeps this long.")
+    parser.add_argument(
+        "--step-ms", type=at_least(0), nargs="+", default=[0, 10, 25], help="The worker sleeps this long."
+    )
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         model = write_tiny_model(Path(folder, "model"), max_position_embeddings=CONTEXT)

@@ -4,7 +4,7 @@ import contextlib
 import pytest
 
 from deployments.channel import ChannelClosed, connect, listen
-from engine.protocol import Output
+from engine.protocol import Output, StepResult
 
 
 async def echo(channel):
@@ -13,7 +13,7 @@ async def echo(channel):
 
 
 def test_messages_of_any_size_arrive_whole_and_in_order():
-    messages = [None, b"x" * 5_000_000, "é", Output("r", 1, 0, (2, 3))]
+    messages = [None, b"x" * 5_000_000, "é", StepResult(0, (Output("r", 1, 0, (2, 3)), Output("s", 4, 0)))]
 
     async def scenario():
         server, address = await listen("127.0.0.1", echo)
@@ -22,7 +22,7 @@ def test_messages_of_any_size_arrive_whole_and_in_order():
                 channel.send(message)
             return [await channel.receive() for _ in messages]
 
-    assert asyncio.run(scenario()) == messages
+    assert list(map(repr, asyncio.run(scenario()))) == list(map(repr, messages))
 
 
 @pytest.mark.parametrize("secret", ["caller_secret", "listener_secret"])

@@ -27,7 +27,7 @@ class Replica:
 
     def commit(self, id, count, after=1.0, **fields):
         self.now += after
-        self.traffic.advanced(Output(id, 0, 0, tuple(range(count)), **fields))
+        self.traffic.advanced([Output(id, 0, 0, tuple(range(count)), **fields)])
 
     def samples(self):
         return parse_samples(render([self.metrics.collect(LOAD)]).decode())
@@ -62,6 +62,18 @@ def test_a_chained_draft_counts_once_and_each_token_goes_to_its_proposer():
     assert by("num_draft_tokens_total", "proposer") == {"grammar": 2, "model": 2, "lookup": 1}
     assert by("num_accepted_tokens_total", "proposer") == {"grammar": 2, "model": 1}
     assert by("num_accepted_tokens_per_pos_total", "position") == {"0": 1, "1": 1, "2": 1}
+
+
+def test_streams_that_fare_alike_in_a_step_each_count():
+    replica = Replica()
+    replica.arrive("a", "b", "c")
+    replica.traffic.advanced([Output(id, 0, 0, (1,)) for id in "abc"])
+    replica.now += 1
+    replica.traffic.advanced([Output(id, 0, 0, (1, 2), drafted_by=("model",) * 3, accepted=1) for id in "abc"])
+    samples = replica.samples()
+    names = "num_drafts", "num_draft_tokens", "num_accepted_tokens", "num_accepted_tokens_per_pos"
+    assert [total(samples, f"spec_decode_{name}_total") for name in names] == [3, 9, 3, 3]
+    assert [total(samples, f"inter_token_latency_seconds_{part}") for part in ("count", "sum")] == [6, 3]
 
 
 def test_choices_count_their_prompt_once_and_an_abort_is_no_latency():
