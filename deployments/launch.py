@@ -8,7 +8,13 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from deployments.listener import bind_port
 from deployments.preparation import prepare, with_absolute_paths
 from deployments.private_ray import private_environment, private_folder
-from deployments.processes import ending_descendants, ignore_signals, interrupt_on_signals, wait_for_termination
+from deployments.processes import (
+    bound_clean_up,
+    ending_descendants,
+    ignore_signals,
+    interrupt_on_signals,
+    wait_for_termination,
+)
 from deployments.settings.flags import Launch
 from engine.config import Config
 from engine.plan import Plan
@@ -25,6 +31,7 @@ def launch(config: Config, where: Launch) -> None:
     interrupt_on_signals()
     with private_folder() as folder, ending_descendants():
         plan = _prepare_meanwhile(with_absolute_paths(config))
+        bound_clean_up(20 if private else 90, folder)  # withdrawing from a joined cluster may take a minute
         os.environ.update(_logging_environment(where) | (private_environment(folder) if private else {}))
 
         from deployments import cluster  # Ray reads its environment when it is imported

@@ -1,9 +1,13 @@
 """Stopping on a signal, and leaving no process behind."""
 
 import contextlib
+import os
+import shutil
 import signal
+import threading
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from types import FrameType
 
 import psutil
@@ -30,6 +34,20 @@ def wait_for_termination() -> None:
     while not arrived:
         time.sleep(0.2)
     interrupt_on_signals()
+
+
+def bound_clean_up(seconds: float, folder: Path) -> None:
+    """Ray can hang when it is interrupted, so this long after a stop signal, end everything by force."""
+
+    def watch() -> None:
+        while signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+            time.sleep(0.5)
+        time.sleep(seconds)
+        end(set(psutil.Process().children(recursive=True)))
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def ignore_signals() -> None:
