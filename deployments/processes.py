@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from types import FrameType
 import psutil
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_RETRY_SECONDS = 0.02
 
 
 def interrupt_on_signals() -> None:
@@ -22,6 +24,15 @@ def interrupt_on_signals() -> None:
         ignore_signals()
         raise KeyboardInterrupt
 
+    def try_again(lost: "sys.UnraisableHookArgs") -> None:
+        """Python drops what is raised in a finalizer or in a hook of `fork`, and Ray forks as it starts."""
+        if lost.exc_type is KeyboardInterrupt:
+            signal.signal(signal.SIGALRM, interrupt)
+            signal.setitimer(signal.ITIMER_REAL, _RETRY_SECONDS)
+        else:
+            sys.__unraisablehook__(lost)
+
+    sys.unraisablehook = try_again
     for number in _STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, interrupt)
@@ -37,7 +48,7 @@ def wait_for_termination() -> None:
 
 
 def bound_clean_up(seconds: float, folder: Path) -> None:
-    """Ray can hang when it is interrupted, so this long after a stop signal, end everything by force."""
+    """This long after a stop signal, end everything by force, in case Ray has caught the interrupt or hangs."""
 
     def watch() -> None:
         while signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
