@@ -51,12 +51,18 @@ class Copier:
 
     def _advance(self, token: int) -> None:
         """Follow the matches that foresaw `token`. If one stood for several, they may part here: search again."""
-        right = [match for match in self._matches if match.source[match.position] == token]
-        self._matches = [
-            Match(source, position + 1, min(length + 1, self._longest))
-            for source, position, length, _ in right
-            if position + 1 < len(source) and all(match.weight == 1 for match in right)
-        ]
+        right = []
+        for match in self._matches:
+            if match.source[match.position] != token:
+                continue
+            if match.weight > 1:
+                right.clear()
+                break
+            match.position += 1
+            match.length += match.length < self._longest
+            if match.position < len(match.source):
+                right.append(match)
+        self._matches = right
 
     def _search(self) -> list[Match]:
         context = self._context
@@ -79,21 +85,24 @@ class Copier:
     def _vote(self) -> Guess | None:
         context = self._context
         place = self._places[-1] if self._places else None
-        votes: dict[int, float] = {}
-        leaders: dict[int, tuple[float, Match, bool]] = {}
+        followed, left_at = (place.source, place.position) if place else (None, 0)
+        votes: dict[int, int] = {}
+        leaders: dict[int, tuple[int, Match, bool]] = {}
         for match in self._matches:
             token = match.source[match.position]
-            if token == BREAK or not context.allows(token):
-                continue
-            near = place is not None and match.source is place.source and 0 <= match.position - place.position <= _NEAR
-            strength = (match.length + 1.0 + _NEAR_BONUS * near) ** 3
-            votes[token] = votes.get(token, 0.0) + strength * match.weight
-            if token not in leaders or strength > leaders[token][0]:
-                leaders[token] = strength, match, near
+            near = match.source is followed and 0 <= match.position - left_at <= _NEAR
+            strength = (match.length + 1 + _NEAR_BONUS * near) ** 3
+            if token in votes:
+                votes[token] += strength * match.weight
+                if strength > leaders[token][0]:
+                    leaders[token] = strength, match, near
+            elif token != BREAK and context.allows(token):
+                votes[token], leaders[token] = strength * match.weight, (strength, match, near)
         if not votes:
             return None
         token = max(votes, key=votes.__getitem__)
-        _, (source, position, length, _), near = leaders[token]
+        _, leader, near = leaders[token]
+        source, position, length = leader.source, leader.position, leader.length
         at = len(context.tokens) + len(context.draft)
         # A short match means much in an answer that has been copying, and little in free prose.
         copying = context.request.grammar is not None or (place is not None and at - place.at <= _NEAR)

@@ -4,7 +4,7 @@ import sys
 from array import array
 from bisect import bisect
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,7 +14,8 @@ _POSITION_MASK = (1 << 28) - 1
 _DISTINCTIVE = 16  # tokens: longer n-grams would cost as much again to index, and tell few more places apart
 
 
-class Match(NamedTuple):
+@dataclass(slots=True)
+class Match:
     """The `length` tokens before `source[position]` equal the end of what was looked up."""
 
     source: Sequence[int]
@@ -24,11 +25,13 @@ class Match(NamedTuple):
 
 
 def match_at(source: Sequence[int], position: int, tail: Sequence[int], weight: int = 1) -> Match:
-    most = min(position, len(tail))
-    if source[position - most : position] == tail[len(tail) - most :]:
-        return Match(source, position, most, weight)
+    start = position - len(tail)
+    if start >= 0 and source[start:position] == tail:
+        return Match(source, position, len(tail), weight)
     length = 0
-    while length < most and source[position - length - 1] == tail[-length - 1]:
+    for token in reversed(tail):
+        if length == position or source[position - length - 1] != token:
+            break
         length += 1
     return Match(source, position, length, weight)
 
