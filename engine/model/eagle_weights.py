@@ -15,7 +15,7 @@ from engine.errors import StartupError
 from engine.model.checkpoint import Checkpoint, DummyCheckpoint, StoredCheckpoint
 from engine.model.eagle_spec import EagleSpec
 from engine.model.files import fetch_weights
-from engine.model.weights import round_matrix
+from engine.model.weights import draft_bits, round_matrix
 from engine.plan import ModelSpec
 from kernels.protocol import Kernels, Matrix
 
@@ -46,7 +46,7 @@ def load_eagle_weights(
     spec: EagleSpec, target: ModelSpec, config: Config, kernels: Kernels[Any, Any], target_embedding: Matrix
 ) -> EagleWeights:
     """A head without an embedding takes the target's, which is read again if `target_embedding` is only a shard."""
-    bits = {"auto": 8, "int8": 8, "int4": 4, "none": None}[config.speculative_config.quantization]
+    bits = draft_bits(config.speculative_config)
     layer, hidden = spec.layer, spec.layer.hidden
     logger.info("Loading %s in %s", layer.source, layer.dtype if bits is None else f"int{bits}")
     own = _Reader.open(layer, config, kernels, bits)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from engine.config import Config
+from engine.config import Config, SpeculativeConfig
 from engine.errors import StartupError
 from engine.model import quantized
 from engine.model.checkpoint import Checkpoint, DummyCheckpoint, StoredCheckpoint
@@ -83,6 +83,11 @@ def load_weights(
     else:
         checkpoint = StoredCheckpoint(spec.source, fetch_weights(spec, config.download_dir))
     return _Loader(spec, checkpoint, kernels, bits, torch.empty(0, dtype=dtype), shard).weights()
+
+
+def draft_bits(config: SpeculativeConfig, auto: int = 8) -> int | None:
+    """What a draft's weights are rounded to, if at all."""
+    return {"auto": auto, "int8": 8, "int4": 4, "none": None}[config.quantization]
 
 
 def round_matrix(matrix: Matrix, kernels: Kernels[Any, Any], bits: int) -> Matrix:

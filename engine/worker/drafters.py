@@ -6,7 +6,7 @@ from typing import NamedTuple
 from engine.model import device
 from engine.model.cache import KVCache
 from engine.model.decoder import Decoder
-from engine.model.weights import Weights, load_weights
+from engine.model.weights import Weights, draft_bits, load_weights
 from engine.plan import Plan
 from engine.proposers.eagle import load_eagle
 from engine.proposers.grammar import GrammarProposer
@@ -45,11 +45,11 @@ def load_draft_weights(plan: Plan, rank: Rank, target: Weights, spare_bytes: int
         return DraftWeights(None, f"no draft model, as the method is {config.method}")
     if plan.eagle:
         return DraftWeights(None, f"the EAGLE-3 head {config.model}")
-    bits = {"auto": 8 if plan.draft else 4, "int8": 8, "int4": 4, "none": None}[config.quantization]
     if not plan.draft:
-        return _self_draft(plan, rank, target, bits, spare_bytes)
+        return _self_draft(plan, rank, target, draft_bits(config, auto=4), spare_bytes)
     if rank.shard.rank >= plan.draft_ranks:
         return DraftWeights(None, "the draft model runs on rank 0")
+    bits = draft_bits(config)
     weights = load_weights(plan.draft, plan.config, rank.kernels, bits, _draft_rank(plan, rank).shard)
     stored = plan.draft.quantization
     form = f"{stored.method} int{stored.bits}" if stored else f"int{bits}" if bits else "unrounded"
