@@ -18,7 +18,7 @@ from deployments.bench.workloads import Episode
 from deployments.processes import interrupt_on_signals
 
 
-def add_arguments(parser: argparse.ArgumentParser, rows: Sequence[str], out: str) -> None:
+def add_arguments(parser: argparse.ArgumentParser, rows: Sequence[str]) -> None:
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="The target.")
     add("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A small model with its tokenizer.")
@@ -26,7 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser, rows: Sequence[str], out: str
     add("--waves", type=at_least(1), default=3, help="Prompts a row, or sets of them where several streams run.")
     add("--first-prompt", type=at_least(0), help="Start at this prompt of each workload, instead of using the last.")
     add("--max-tokens", type=at_least(6), default=112, help="The length at which a single stream's answer is cut.")
-    add("--out", type=Path, default=Path(out), help="The folder for results and the servers' logs.")
+
+
+def add_out(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument("--out", type=Path, default=Path(default), help="The folder for results and the servers' logs.")
 
 
 def run(

@@ -10,14 +10,13 @@ from statistics import median
 
 from benchmarks import contest, machine
 from benchmarks.report import Report
-from benchmarks.rows import DECODING, PROMPTS, THROUGHPUT, Goal, Lane, Prompts, Row
+from benchmarks.rows import DECODING, PROMPTS, STREAMS, THROUGHPUT, Goal, Lane, Prompts, Row
 from benchmarks.servers import Setting, forerun
 from deployments.bench.comparison import SPECULATION_OFF
 
 # In this order, no more than two of forerun's servers are ever in memory.
 ROWS = ("plain", "chat", "sampled", "edit", "json", "prompts", "four", "streams", "grammar")
 PEERS = ("plain", "lookup", "draft", "chained")
-STREAMS = 16
 PLAIN_ROW = "plain decoding"
 SHORT_TURNS = 5  # times the waves, with shorter answers, where the ratio is close to 1 and the noise matters more
 PLAIN = "forerun, speculation off"
@@ -25,7 +24,8 @@ PLAIN = "forerun, speculation off"
 
 def parse_arguments(words: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    contest.add_arguments(parser, ROWS, "build/race")
+    contest.add_arguments(parser, ROWS)
+    contest.add_out(parser, "build/race")
     add = parser.add_argument
     add("--llama-server", type=Path, help="llama.cpp's server, built for this processor.")
     add("--gguf", type=Path, help="The target's weights, in the dtype that forerun serves.")

@@ -10,6 +10,8 @@ from benchmarks.servers import Setting
 from deployments.bench.traffic import Run
 from deployments.bench.workloads import WORKLOADS, Episode
 
+STREAMS = 16
+
 
 class Figure(NamedTuple):
     """A speed, so more is better. None where a run cannot tell."""

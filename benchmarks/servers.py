@@ -31,6 +31,11 @@ class Setting:
     name: str
     command: tuple[str, ...]  # must take --host and --port
 
+    @property
+    def serve_arguments(self) -> tuple[str, ...]:
+        """Of one of forerun's servers."""
+        return self.command[self.command.index("serve") + 1 :]
+
 
 def forerun(name: str, model: str, *flags: str) -> Setting:
     program = (sys.executable, "-c", "import sys; from deployments.cli import main; sys.exit(main())")

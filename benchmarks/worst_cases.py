@@ -6,29 +6,35 @@ import random
 import sys
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import contest
-from benchmarks.rows import THROUGHPUT, Goal, Lane, Prompts, Row
+from benchmarks.rows import STREAMS, THROUGHPUT, Goal, Lane, Prompts, Row
 from benchmarks.servers import Setting, forerun
 from deployments.bench.command import at_least
 from deployments.bench.workloads import Episode
 
-ROWS = ("context", "repeated", "batch", "wrong-draft")
+ROWS = ("context", "repeated", "streams", "batch", "wrong-draft", "control")
 GOAL = 0.97
 LONG_ANSWER = 256
 TOKEN_IDS = range(100, 20_000)  # ordinary tokens in any real vocabulary
 REPEAT_BIAS = 12  # the repeated token wins most draws, but never for long
 
 
-def parse_arguments(words: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    contest.add_arguments(parser, ROWS, "build/worst-cases")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    contest.add_arguments(parser, ROWS)
     parser.add_argument("--context", type=at_least(1), default=50_000, help="Tokens in a long prompt.")
     parser.add_argument("--batch", type=at_least(1), default=64, help="Streams in a full batch.")
+
+
+def parse_arguments(words: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    add_arguments(parser)
+    contest.add_out(parser, "build/worst-cases")
     return parser.parse_args(words)
 
 
@@ -69,6 +75,9 @@ def _row(title: str, waves: Sequence[Sequence[Episode]], on: Setting, off: Setti
 
 
 def make_rows(arguments: argparse.Namespace, random_draft: Path) -> list[Row]:
+    """`random_draft` is an empty folder, for the checkpoint of the draft model that is always wrong."""
+    if "wrong-draft" in arguments.rows:
+        write_random_draft(arguments.draft_model, random_draft)
     context, seeds = arguments.context, range(arguments.waves)
     small = (arguments.draft_model, *_small_model(context))
     lookup = _speculation(method="ngram", prompt_lookup_min=10, prompt_lookup_max=50, num_speculative_tokens=300)
@@ -76,6 +85,7 @@ def make_rows(arguments: argparse.Namespace, random_draft: Path) -> list[Row]:
     small_off = forerun("small-off", *small, *_speculation(method="none"))
     target = (arguments.model, "--max-num-seqs", str(arguments.batch))
     off = forerun("off", *target, *_speculation(method="none"))
+    auto, also_off = forerun("auto", *target), replace(off, name="also-off")
     wrong = forerun("wrong-draft", *target, *_speculation(method="draft_model", model=str(random_draft)))
 
     varied = [_continue(random.Random(seed).choices(TOKEN_IDS, k=context), seed) for seed in seeds]
@@ -83,14 +93,17 @@ def make_rows(arguments: argparse.Namespace, random_draft: Path) -> list[Row]:
         _continue([TOKEN_IDS[seed]] * context, seed, logit_bias={str(TOKEN_IDS[seed]): REPEAT_BIAS}) for seed in seeds
     ]
     prompts = Prompts(arguments.waves, arguments.first_prompt)
-    batches = prompts.of("chat", arguments.batch, max_tokens=arguments.max_tokens // 3)
+    single = prompts.of("chat", max_tokens=arguments.max_tokens)
+    streams, batches = (
+        prompts.of("chat", size, max_tokens=arguments.max_tokens // 3) for size in (STREAMS, arguments.batch)
+    )
     rows = {
         "context": _row(f"{context:,} tokens of context", varied, small_on, small_off),
         "repeated": _row(f"one token, {context:,} times", repeated, small_on, small_off),
-        "batch": _row(f"a full batch of {arguments.batch}", batches, forerun("auto", *target), off),
-        "wrong-draft": _row(
-            "a draft model that is always wrong", prompts.of("chat", max_tokens=arguments.max_tokens), wrong, off
-        ),
+        "streams": _row(f"{STREAMS} streams", streams, auto, off),
+        "batch": _row(f"a full batch of {arguments.batch}", batches, auto, off),
+        "wrong-draft": _row("a draft model that is always wrong", single, wrong, off),
+        "control": _row(f"the control: {STREAMS} streams, with speculation off in both", streams, also_off, off),
     }
     return [rows[name] for name in ROWS if name in arguments.rows]
 
@@ -98,8 +111,6 @@ def make_rows(arguments: argparse.Namespace, random_draft: Path) -> list[Row]:
 def main() -> int:
     arguments = parse_arguments()
     with tempfile.TemporaryDirectory() as folder:
-        if "wrong-draft" in arguments.rows:
-            write_random_draft(arguments.draft_model, Path(folder))
         return contest.run(f"Worst cases for {arguments.model}", make_rows(arguments, Path(folder)), arguments.out)
 
 

@@ -2,18 +2,18 @@ import asyncio
 import json
 import signal
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
 
-from benchmarks import contest, race, worst_cases
+from benchmarks import contest, lockstep, race, worst_cases
 from benchmarks.results import Results
 from benchmarks.rows import THROUGHPUT, Goal, Lane, Prompts, Row
 from benchmarks.servers import Servers, Setting
 from deployments.bench.client import Timing
 from deployments.bench.traffic import Played, Run
 from deployments.bench.workloads import WORKLOADS
+from tests.support.models import write_tiny_model
 
 SERVE = "import sys, tests.support.fake_openai as fake; fake.FakeOpenAI(int(sys.argv[-1])).serve_forever()"
 
@@ -27,7 +27,8 @@ def fakes_alive():
 
 
 @pytest.fixture
-def signals_restored():
+def signals_restored(monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
     yield
     for number, handler in handlers.items():
@@ -96,10 +97,39 @@ def test_only_the_predicting_lane_of_the_race_sends_a_prediction():
     ]
 
 
-def test_every_row_can_be_made_and_its_lanes_differ_in_name():
+def test_every_row_can_be_made_and_its_lanes_differ_in_name(tmp_path):
     files = [word for flag in ("--llama-server", "--gguf", "--draft-gguf") for word in (flag, __file__)]
+    tiny = str(write_tiny_model(tmp_path / "tiny"))
     rows = race.make_rows(race.parse_arguments(files))
-    rows += worst_cases.make_rows(worst_cases.parse_arguments(["--context", "100"]), Path("draft"))
+    rows += worst_cases.make_rows(
+        worst_cases.parse_arguments(["--context", "100", "--draft-model", tiny]), tmp_path / "draft"
+    )
     assert len(rows) == len(race.ROWS) + len(worst_cases.ROWS)
     for row in rows:
         assert all(lane in row.lanes for goal in row.goals for lane in (goal.lane, *goal.against))
+
+
+def test_engines_in_lockstep_answer_alike_and_the_control_drafts_nothing(tmp_path, capsys):
+    tiny = str(write_tiny_model(tmp_path, max_position_embeddings=2048))
+    rows = ["--rows", "wrong-draft", "control", "--waves", "2", "--max-tokens", "30"]
+    assert lockstep.main(["--model", tiny, "--draft-model", tiny, *rows]) == 0
+    drafting, control = (line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[-2:])
+    assert (control[1], *control[-2:]) == ("2", "0 of 0", "yes")
+    assert drafting[-1] == "yes"
+
+
+def test_in_lockstep_the_engine_that_has_had_less_time_goes_next():
+    class Scripted:
+        def __init__(self, name, steps):
+            self.name, self.busy, self.seconds = name, steps, 0
+
+        def begin(self, wave):
+            pass
+
+        def take_turn(self):
+            order.append(self.name)
+            self.seconds += self.busy.pop(0)
+
+    order = []
+    lockstep.run_wave([Scripted("a", [5, 1, 1]), Scripted("b", [2, 2, 4, 1, 1])], [])
+    assert "".join(order) == "abbbaabb"
