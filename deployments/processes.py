@@ -15,6 +15,7 @@ import psutil
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _RETRY_SECONDS = 0.02
+_stopping = threading.Event()
 
 
 def interrupt_on_signals() -> None:
@@ -51,8 +52,7 @@ def bound_clean_up(seconds: float, folder: Path) -> None:
     """This long after a stop signal, end everything by force, in case Ray has caught the interrupt or hangs."""
 
     def watch() -> None:
-        while signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
-            time.sleep(0.5)
+        _stopping.wait()
         time.sleep(seconds)
         end(set(psutil.Process().children(recursive=True)))
         shutil.rmtree(folder, ignore_errors=True)
@@ -64,6 +64,7 @@ def bound_clean_up(seconds: float, folder: Path) -> None:
 def ignore_signals() -> None:
     for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    _stopping.set()
 
 
 @contextlib.contextmanager

@@ -47,3 +47,20 @@ def test_other_errors_in_a_finalizer_are_still_reported():
     ended = run("fail_otherwise")
     assert ended.stdout == "cleaned up\n"
     assert "ZeroDivisionError" in ended.stderr
+
+
+def test_an_interrupt_that_is_caught_and_forgotten_still_ends_the_process(tmp_path):
+    program = """
+import contextlib, signal, sys, time
+from deployments.processes import bound_clean_up, interrupt_on_signals
+
+interrupt_on_signals()
+bound_clean_up(0.1, sys.argv[1])
+with contextlib.suppress(KeyboardInterrupt):
+    signal.raise_signal(signal.SIGINT)
+interrupt_on_signals()
+time.sleep(20)
+sys.exit("still serving")
+"""
+    subprocess.run([sys.executable, "-c", program, tmp_path], check=True)
+    assert not tmp_path.exists()
