@@ -1,7 +1,7 @@
 """Times the worst cases with two engines in one process, which take turns step by step.
 
 A shared machine changes its speed within seconds, so whole answers timed one after the other cannot resolve 3%.
-Here both engines meet the same machine. The router and Ray, which do the same work for both, are left out.
+Here both engines meet the same machine. The router, the metrics and Ray are left out.
 """
 
 import argparse

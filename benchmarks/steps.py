@@ -33,6 +33,8 @@ BLOCK_SIZE = 16
 ROWS = (1, 4, 8, 16, 32, 64)
 TURNS = 15
 LARGE_VOCAB = 152_064
+CHUNK = 500  # tokens
+REMEMBERED_ANSWERS = 255  # of a chunk each, which all but fills both pages of a salt
 
 
 def seconds(action: Callable[[], object], repeats: int = 1) -> float:
@@ -80,6 +82,12 @@ class Steps:
             for length in 5_000, 50_000:
                 name = f"lookup {shortest} to {longest}, {length:,} tokens of source code"
                 yield name, self._lookup(LookupProposer(shortest, longest, remember_answers=False), length)
+        remembering = LookupProposer(1, 32, remember_answers=True)
+        for seed in range(1, REMEMBERED_ANSWERS + 1):
+            answer = self._generation([0])
+            answer.tokens += self._shuffled_text(CHUNK, seed)
+            remembering.end(answer)
+        yield "lookup 1 to 32, 50,000 tokens and a full memory of answers", self._lookup(remembering, 50_000)
 
     def _generation(self, prompt: list[int]) -> Generation:
         return Generation(Request("", tuple(prompt), Sampling(), Stopping(1 << 10)), self._language, None)
@@ -104,10 +112,13 @@ class Steps:
 
         return self._against_streaming(draft, 3, weights)
 
+    def _shuffled_text(self, length: int, seed: int) -> list[int]:
+        chunks = [self._text[start : start + CHUNK] for start in range(0, len(self._text) - CHUNK, CHUNK)]
+        return [token for chunk in random.Random(seed).choices(chunks, k=length // CHUNK) for token in chunk]
+
     def _lookup(self, proposer: LookupProposer, length: int) -> str:
         """A step commits one token, searches, and drafts up to four."""
-        chunks = [self._text[start : start + 500] for start in range(0, len(self._text) - 500, 500)]
-        text = [token for chunk in random.Random(0).choices(chunks, k=length // 500 + 1) for token in chunk]
+        text = self._shuffled_text(length + CHUNK, 0)
         generation, upcoming = self._generation(text[:length]), iter(text[length:])
         tracemalloc.start()
         guesser = proposer.begin(generation)

@@ -51,7 +51,7 @@ class Copier:
 
     def _advance(self, token: int) -> None:
         """Follow the matches that foresaw `token`. If one stood for several, they may part here: search again."""
-        right = []
+        right: list[Match] = []
         for match in self._matches:
             if match.source[match.position] != token:
                 continue

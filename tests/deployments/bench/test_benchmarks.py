@@ -1,5 +1,6 @@
 import asyncio
 import json
+import re
 import signal
 import sys
 
@@ -9,7 +10,7 @@ import pytest
 from benchmarks import contest, lockstep, race, worst_cases
 from benchmarks.results import Results
 from benchmarks.rows import THROUGHPUT, Goal, Lane, Prompts, Row
-from benchmarks.servers import Servers, Setting
+from benchmarks.servers import Servers, Setting, forerun
 from deployments.bench.client import Timing
 from deployments.bench.traffic import Played, Run
 from deployments.bench.workloads import WORKLOADS
@@ -109,13 +110,20 @@ def test_every_row_can_be_made_and_its_lanes_differ_in_name(tmp_path):
         assert all(lane in row.lanes for goal in row.goals for lane in (goal.lane, *goal.against))
 
 
-def test_engines_in_lockstep_answer_alike_and_the_control_drafts_nothing(tmp_path, capsys):
+def test_the_control_in_lockstep_drafts_nothing(tmp_path, capsys):
     tiny = str(write_tiny_model(tmp_path, max_position_embeddings=2048))
-    rows = ["--rows", "wrong-draft", "control", "--waves", "2", "--max-tokens", "30"]
-    assert lockstep.main(["--model", tiny, "--draft-model", tiny, *rows]) == 0
-    drafting, control = (line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[-2:])
-    assert (control[1], *control[-2:]) == ("2", "0 of 0", "yes")
-    assert drafting[-1] == "yes"
+    assert lockstep.main(["--model", tiny, "--rows", "control", "--waves", "2", "--max-tokens", "6"]) == 0
+    assert re.search(r"\| 2 \| [\d.]+× \|.*\| 0 of 0 \| yes \|$", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(("fields", "same"), [({}, True), ({"temperature": 2}, False)])
+def test_lockstep_counts_drafts_and_notices_another_answer(tmp_path, capsys, fields, same):
+    tiny = str(write_tiny_model(tmp_path, max_position_embeddings=2048))
+    on = Lane("on", forerun("on", tiny, "--speculative-config", '{"adaptive": false}'), fields)
+    off = Lane("off", forerun("off", tiny, "--speculative-config", '{"method": "none"}'))
+    row = Row("row", Prompts(1).of("chat", max_tokens=12, ignore_eos=True), THROUGHPUT, [Goal(on, [off], 1)])
+    assert lockstep.measure(row) == same
+    assert re.search(rf" of [1-9]\d* \| {'yes' if same else 'NO'} \|$", capsys.readouterr().out)
 
 
 def test_in_lockstep_the_engine_that_has_had_less_time_goes_next():
