@@ -17,7 +17,7 @@ from ray.serve.exceptions import RayServeException
 
 from deployments.app import bind
 from deployments.private_ray import OBJECT_STORE_BYTES
-from deployments.processes import ending_descendants
+from deployments.processes import ending_descendants, shielding_children
 from deployments.scaling import DRAIN_SECONDS
 from deployments.settings.flags import Launch
 from engine.errors import StartupError
@@ -31,7 +31,8 @@ _FLUSH_SECONDS = 2  # for the last bytes to reach their clients
 def private(folder: Path) -> Iterator[None]:
     """The environment must already be that of `private_environment`."""
     try:
-        with contextlib.chdir(folder):  # Ray puts the working folder first on every process's import path
+        # Ray puts the working folder first on every process's import path, and draining needs Ray alive.
+        with contextlib.chdir(folder), shielding_children():
             _start_ray()
         yield
     finally:

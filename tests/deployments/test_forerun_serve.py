@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import signal
 import socket
 import time
@@ -191,7 +192,7 @@ def test_sigterm_lets_open_requests_finish_and_leaves_no_process_and_no_folder(s
         with frozen_worker(server):
             reply = pool.submit(complete, server)
             wait_until(lambda: server.held() == 1)
-            server.process.send_signal(signal.SIGTERM)
+            os.killpg(server.process.pid, signal.SIGTERM)  # as `timeout` and many supervisors do
             wait_until(lambda: server.health() == 503)
             with pytest.raises(openai.InternalServerError, match="shutting down"):
                 complete(server)
