@@ -25,12 +25,13 @@ class Match:
 
 
 def match_at(source: Sequence[int], position: int, tail: Sequence[int], weight: int = 1) -> Match:
+    """A position before the source matches nothing."""
     start = position - len(tail)
     if start >= 0 and source[start:position] == tail:
         return Match(source, position, len(tail), weight)
     length = 0
     for token in reversed(tail):
-        if length == position or source[position - length - 1] != token:
+        if length >= position or source[position - length - 1] != token:
             break
         length += 1
     return Match(source, position, length, weight)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from engine.proposers.index import NgramIndex
+from engine.proposers.index import NgramIndex, match_at
 from engine.proposers.lookup import LookupProposer
 from engine.proposers.memory import AnswerMemory
 from engine.proposers.prediction import PredictionProposer
@@ -146,3 +146,9 @@ def test_lookup_copies_from_the_resumed_part_of_an_answer_and_remembers_it():
     proposer, passage = LookupProposer(1, 32, True), list(range(100, 140))
     assert replay(proposer, [1, 2], passage * 2, resumed=41) == []
     assert replay(proposer, [1, 2], passage) == []
+
+
+@pytest.mark.parametrize("position", range(-9, 6))
+def test_a_match_never_reaches_before_its_source(position):
+    """After a rejected draft, the place where a copy would resume can lie there."""
+    assert match_at([7] * 6, position, [7] * 4).length == min(max(position, 0), 4)
