@@ -26,7 +26,7 @@ lint: install
 sanitize: $(SANITIZED)/built
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
-	$(BIN)/python -m pytest --noconftest -p tests.kernels.conftest -o pythonpath='$(SANITIZED) .' --capture=sys \
+	$(BIN)/python -m pytest --noconftest -p tests.kernels.conftest -o pythonpath='$(SANITIZED) . kernels' --capture=sys \
 		tests/kernels/sanitize/check_sanitizers.py tests/kernels/test_*.py tests/engine/ranks/test_groups.py \
 		-k 'not ([reference or gloo or commits_no_memory or returns_its_memory)' $(FLAGS)
 
@@ -40,7 +40,7 @@ check-installs: install
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt setup.py $(shell find kernels/cpu/csrc -type f)
+$(INSTALLED): pyproject.toml constraints.txt setup.py $(shell find kernels/forerun_kernels/cpu/csrc -type f)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt torch
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'

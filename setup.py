@@ -9,8 +9,8 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-SOURCES = Path("kernels/cpu/csrc")
-EXTENSION = runpy.run_path("kernels/cpu/extension.py")
+SOURCES = Path("kernels/forerun_kernels/cpu/csrc")
+EXTENSION = runpy.run_path("kernels/forerun_kernels/cpu/extension.py")
 
 # Contraction would let the compiler fuse a product in one tile size and not in another, and so change the bits.
 FLAGS = ["-std=c++20", "-O2", "-g0", "-ffp-contract=off", "-fno-fast-math", "-fno-math-errno", "-fno-strict-aliasing"]

@@ -13,13 +13,13 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.memory import MemoryLog
-from deployments.routing import fleet
-from tests.support import streams
-from tests.support.cluster import cluster
-from tests.support.engine import Rig
-from tests.support.fleet import hit_rate
-from tests.support.models import write_tiny_model
-from tests.support.server import forerun_serve, wait_until
+from deployments.router.routing import fleet
+from test_support import streams
+from test_support.cluster import cluster
+from test_support.engine import Rig
+from test_support.fleet import hit_rate
+from test_support.models import write_tiny_model
+from test_support.server import forerun_serve, wait_until
 
 STEP_TIMEOUT = 10
 SEATS, QUEUE = 8, 24
@@ -74,7 +74,7 @@ def overload(folder: Path) -> str:
         answers = [answer for run in runs for answer in run.result()]
     statuses = dict(Counter(status for status, _ in answers))
     refusal = statistics.median(seconds for status, seconds in answers if status == 429)
-    summary = f"{clients} clients on room for {SEATS + QUEUE}: {statuses}. The median 429 took {refusal:.3f} s."
+    summary = f"{clients} clients on a capacity of {SEATS + QUEUE}: {statuses}. The median 429 took {refusal:.3f} s."
     return f"{summary}\n\n{memory.table()}"
 
 

@@ -11,11 +11,11 @@ from benchmarks.report import Report
 from benchmarks.results import Results
 from benchmarks.rows import Lane, Row
 from benchmarks.servers import Servers
-from deployments.bench.command import at_least
-from deployments.bench.errors import BenchError
-from deployments.bench.traffic import Pace, Played, Run, play
-from deployments.bench.workloads import Episode
-from deployments.processes import interrupt_on_signals
+from deployments.cli.bench.command import at_least
+from deployments.cli.bench.errors import BenchError
+from deployments.cli.bench.traffic import Pace, Played, Run, play
+from deployments.cli.bench.workloads import Episode
+from deployments.cli.processes import interrupt_on_signals
 
 
 def add_arguments(parser: argparse.ArgumentParser, rows: Sequence[str]) -> None:

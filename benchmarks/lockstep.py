@@ -15,14 +15,14 @@ from pathlib import Path
 
 from benchmarks import machine, worst_cases
 from benchmarks.rows import Lane, Row
-from deployments.bench.workloads import WARM_UP, Episode
+from deployments.cli.bench.workloads import WARM_UP, Episode
 from deployments.settings.command_line import parse
 from deployments.settings.reading import read_flags
 from engine.local import LocalEngine
-from engine.model.resolve import resolve
 from engine.protocol import Request
+from engine.resolve import resolve
 from engine.worker.startup import start_worker
-from tests.support.api import ScriptedBackend, serve
+from test_support.api import ScriptedBackend, serve
 
 _LEAST_TURN_SECONDS = 0.1  # or quick steps would always find the other engine's data in the processor's caches
 

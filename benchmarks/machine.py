@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from kernels.cpu import CpuKernels
+from forerun_kernels.cpu import CpuKernels
 
 STREAMED_MEBIBYTES = 512  # far beyond any cache
 

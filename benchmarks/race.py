@@ -12,7 +12,7 @@ from benchmarks import contest, machine
 from benchmarks.report import Report
 from benchmarks.rows import DECODING, PROMPTS, STREAMS, THROUGHPUT, Goal, Lane, Prompts, Row
 from benchmarks.servers import Setting, forerun
-from deployments.bench.comparison import SPECULATION_OFF
+from deployments.cli.bench.comparison import SPECULATION_OFF
 
 # In this order, no more than two of forerun's servers are ever in memory.
 ROWS = ("plain", "chat", "sampled", "edit", "json", "prompts", "four", "streams", "grammar")

@@ -10,7 +10,7 @@ from benchmarks import contest
 from benchmarks.report import Report
 from benchmarks.rows import DECODING, Goal, Lane, Prompts, Row
 from benchmarks.servers import forerun
-from deployments.bench.command import at_least
+from deployments.cli.bench.command import at_least
 
 RANKS = 2
 GOAL = 0.8

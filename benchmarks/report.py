@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.results import Results, Verdict
 from benchmarks.servers import Footprint
-from deployments.bench import chart
+from deployments.cli.bench import chart
 
 
 @dataclass

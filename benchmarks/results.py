@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from statistics import median
 
 from benchmarks.rows import Goal, Lane, Row
-from deployments.bench.summary import Acceptance, compare
-from deployments.bench.traffic import Run
+from deployments.cli.bench.summary import Acceptance, compare
+from deployments.cli.bench.traffic import Run
 
 # After the first wave, a rival slower than this share of the fastest rival runs no more.
 OUTPACED = 0.7

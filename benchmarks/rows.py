@@ -7,8 +7,8 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from benchmarks.servers import Setting
-from deployments.bench.traffic import Run
-from deployments.bench.workloads import WORKLOADS, Episode
+from deployments.cli.bench.traffic import Run
+from deployments.cli.bench.workloads import WORKLOADS, Episode
 
 STREAMS = 16
 

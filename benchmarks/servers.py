@@ -14,11 +14,11 @@ from pathlib import Path
 import httpx
 import psutil
 
-from deployments.bench.client import Client, connect
-from deployments.bench.errors import BenchError
-from deployments.bench.traffic import Pace, play
-from deployments.bench.workloads import WARM_UP
-from deployments.processes import end
+from deployments.cli.bench.client import Client, connect
+from deployments.cli.bench.errors import BenchError
+from deployments.cli.bench.traffic import Pace, play
+from deployments.cli.bench.workloads import WARM_UP
+from deployments.cli.processes import end
 
 START_SECONDS = 600
 STOP_SECONDS = 30

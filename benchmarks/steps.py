@@ -13,20 +13,21 @@ import torch
 
 from benchmarks import machine
 from engine.config import Config, SpeculativeConfig
+from engine.drafting.interface import LoadedDraft
+from engine.drafting.proposers import model, self_draft
+from engine.drafting.proposers.lookup import LookupProposer
 from engine.model.cache import KVCache
 from engine.model.decoder import Decoder, Span
-from engine.model.resolve import resolve
 from engine.model.weights import Weights, load_weights
 from engine.plan import Plan
-from engine.proposers.lookup import LookupProposer
 from engine.protocol import Request, Sampling, Stopping
 from engine.ranks.rank import Rank
+from engine.resolve import resolve
 from engine.text.tokenizer import load_tokenizer
-from engine.text.vocabulary import Vocabulary
-from engine.worker.drafters import draft_model
+from engine.vocabulary import Vocabulary
 from engine.worker.generation import Generation, Language
-from kernels.cpu import CpuKernels
-from kernels.sampling import SampleRow, SampleRule
+from forerun_kernels.cpu import CpuKernels
+from forerun_kernels.sampling import SampleRow, SampleRule
 
 CONTEXT = 200
 BLOCK_SIZE = 16
@@ -65,10 +66,11 @@ class Steps:
     def draft_tokens(self) -> Iterator[tuple[str, str]]:
         plan = self._plan
         assert plan.draft
-        small = load_weights(plan.draft, plan.config, self._kernels, bits=8)
-        yield "a token of the draft model, int8", self._draft_token(plan, small)
-        alone = resolve(Config(plan.config.model))
-        yield "a token of the self draft, int4", self._draft_token(alone, self._weights.quantized(self._kernels, 4))
+        assert plan.draft.model
+        small = load_weights(plan.draft.model, plan.config, self._kernels, bits=8)
+        yield "a token of the draft model, int8", self._draft_token(model.with_weights(plan, plan.draft, small), small)
+        rounded = self._weights.quantized(self._kernels, 4)
+        yield "a token of the self draft, int4", self._draft_token(self_draft.with_weights(plan, rounded), rounded)
 
     def sampler(self) -> Iterator[tuple[str, str]]:
         logits = 3 * torch.randn(1, LARGE_VOCAB, generator=torch.Generator().manual_seed(0))
@@ -100,14 +102,15 @@ class Steps:
         streaming = f"the time to stream its {weights.nbytes / 1e6:,.0f} MB at {bandwidth / 1e9:.0f} GB/s"
         return f"{time * 1e3:.1f} ms, {ratio:.2f}× {streaming}"
 
-    def _draft_token(self, plan: Plan, weights: Weights) -> str:
+    def _draft_token(self, loaded: LoadedDraft, weights: Weights) -> str:
         """Through the proposer, so with Python and the sampler."""
-        model = draft_model(plan, Rank(self._kernels), weights, self._cache)
+        assert loaded.start
+        proposer = loaded.start(Rank(self._kernels), self._target)
         generation = self._generation(self._text[: CONTEXT + 1])
         generation.blocks, generation.computed = self._blocks, CONTEXT
 
         def draft() -> None:
-            (guess,) = model.guess([generation])
+            (guess,) = proposer.guess([generation])
             generation.extend_draft(guess.token if guess else 0)
 
         return self._against_streaming(draft, 3, weights)

@@ -15,8 +15,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from benchmarks import contest
 from benchmarks.rows import STREAMS, THROUGHPUT, Goal, Lane, Prompts, Row
 from benchmarks.servers import Setting, forerun
-from deployments.bench.command import at_least
-from deployments.bench.workloads import Episode
+from deployments.cli.bench.command import at_least
+from deployments.cli.bench.workloads import Episode
 
 ROWS = ("context", "repeated", "streams", "batch", "wrong-draft", "control")
 GOAL = 0.97

@@ -20,9 +20,9 @@ def generate(prefix: str) -> dict[str, str]:
     """The text of each file, by its path within this folder."""
     rules = yaml.safe_dump(alert_rules(prefix), sort_keys=False, width=120)
     files = {"prometheus/rules.yml": f"# Written by `python -m dashboards` from alerts.py.\n{rules}"}
-    for board in speculation, serving:
-        text = json.dumps(board(Queries(prefix)).build(), cls=JSONEncoder, indent=2, sort_keys=True)
-        files[f"grafana/dashboards/{board.__name__}.json"] = f"{text}\n"
+    for define in speculation, serving:
+        text = json.dumps(define(Queries(prefix)).build(), cls=JSONEncoder, indent=2, sort_keys=True)
+        files[f"grafana/dashboards/{define.__name__}.json"] = f"{text}\n"
     return files
 
 

@@ -72,7 +72,7 @@ def shares(title: str, description: str, queries: Mapping[str, str]) -> bargauge
     )
 
 
-def board(title: str, queries: Queries, panels: Sequence[Panel]) -> dashboard.Dashboard:
+def new_dashboard(title: str, queries: Queries, panels: Sequence[Panel]) -> dashboard.Dashboard:
     source = styles.DataSourceRef("prometheus", "${datasource}")
     gauge = f"{queries.prefix}:num_requests_running"
     others = dashboard.DashboardLink("forerun").type(models.DashboardLinkType.DASHBOARDS).tags(["forerun"])

@@ -2,7 +2,7 @@
 
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 
-from dashboards.panels import Panel, board, events, lines, stacked
+from dashboards.panels import Panel, events, lines, new_dashboard, stacked
 from dashboards.queries import Queries, ratio, total
 
 
@@ -59,7 +59,7 @@ def serving(queries: Queries) -> Dashboard:
         ).max(1),
         events(
             "Preemptions",
-            "Times that a request gave up its blocks, for lack of room or to a suspect.",
+            "Times that a request gave up its blocks, for lack of free ones or to a quarantined request.",
             {"preemptions": queries.count("num_preemptions_total", "$__interval")},
         ),
         lines(
@@ -80,4 +80,4 @@ def serving(queries: Queries) -> Dashboard:
             {"{{replica}}": queries.count("request_failovers_total", "$__interval", by="replica")},
         ),
     )
-    return board("Serving", queries, panels)
+    return new_dashboard("Serving", queries, panels)

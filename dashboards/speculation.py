@@ -2,7 +2,7 @@
 
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 
-from dashboards.panels import board, figure, lines, shares, stacked
+from dashboards.panels import figure, lines, new_dashboard, shares, stacked
 from dashboards.queries import Queries, ratio, total
 
 _DRAFTS = "spec_decode_num_drafts_total"
@@ -102,4 +102,4 @@ def speculation(queries: Queries) -> Dashboard:
         .max(1)
         .span(12),
     )
-    return board("Speculation", queries, panels)
+    return new_dashboard("Speculation", queries, panels)

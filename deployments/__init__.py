@@ -1,1 +1,1 @@
-"""The Ray Serve application and the command line. Only `deployments.app` is public."""
+"""The Ray Serve application and the command line. Only `app` and `scaling.by_load` are public."""

@@ -9,15 +9,17 @@ from typing import Any
 import ray
 from ray import serve
 
-from deployments.actors import WorkerActor
 from deployments.logs import log_to_terminal
-from deployments.placement import place, survey
-from deployments.preparation import prepare, with_absolute_paths
-from deployments.router import Router
+from deployments.ray_internals import HEAD_RESOURCE
+from deployments.router.deployment import Router
 from deployments.scaling import DRAIN_SECONDS, replica_options
-from deployments.scheduler import SchedulerReplica
+from deployments.scheduler.deployment import SchedulerReplica
+from deployments.scheduler.worker_link import RankActors
 from deployments.settings.flags import Launch
+from deployments.settings.preparation import prepare, with_absolute_paths
 from deployments.settings.reading import read_keys
+from deployments.worker.actors import FollowerActor, WorkerActor
+from deployments.worker.placement import place, survey
 from engine.config import Config
 from engine.errors import StartupError
 from engine.plan import Plan
@@ -30,7 +32,7 @@ _OPEN_CALLS = 100_000  # requests queue in a scheduler, which can batch and orde
 _ONE_EVENT_LOOP = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0"}
 
 # A router holds its clients' connections, so it stays off the nodes that come and go.
-_ON_THE_HEAD = {"resources": {"node:__internal_head__": 0.001}}
+_ON_THE_HEAD = {"resources": {HEAD_RESOURCE: 0.001}}
 
 
 def build(arguments: Mapping[str, Any]) -> serve.Application:
@@ -80,4 +82,5 @@ def bind(
         **shared | replica_options(config),
     )(SchedulerReplica)
     router = serve.deployment(name="Router", ray_actor_options=actor | _ON_THE_HEAD, **shared)(serve.ingress()(Router))
-    return router.bind(plan, scheduler.bind(plan, placement, worker), private)
+    ranks = RankActors(worker, FollowerActor, placement.cpus, placement.gpus)
+    return router.bind(plan, scheduler.bind(plan, ranks), private)

@@ -13,16 +13,14 @@ def _setting(default: T, help: str, minimum: float | None = None, maximum: float
 
 @dataclass(frozen=True)
 class SpeculativeConfig:
-    method: Literal["auto", "none", "ngram", "suffix", "draft_model", "self", "eagle3"] = _setting(
-        "auto", "Where drafts come from. `auto` combines every source at hand."
-    )
+    method: str = _setting("auto", "Where drafts come from. `auto` combines every source at hand.")
     model: str | None = _setting(
         None, "A draft model with the target's tokenizer, or an EAGLE-3 head: a hub name or a folder."
     )
     draft_tensor_parallel_size: int | None = _setting(
         None, "Ranks that run the draft model: 1, or as many as run the target, which is the default.", 1
     )
-    num_speculative_tokens: int = _setting(64, "The longest draft. A ceiling: unused room costs nothing.", 0)
+    num_speculative_tokens: int = _setting(64, "The longest draft. A high ceiling costs nothing.", 0)
     adaptive: bool = _setting(True, "If false, draft up to the ceiling whatever it costs.")
     prompt_lookup_min: int = _setting(1, "The shortest match that lookup drafts from.", 1)
     prompt_lookup_max: int = _setting(32, "Lookup treats longer matches as this long.", 1)

@@ -1,14 +1,14 @@
 """The messages between router, scheduler and worker: plain, typed and immutable.
 
 A request has tokens *known* (its prompt and what was committed) and tokens *computed* (those with valid KV).
-A step closes the gap. The worker owns the tokens and the scheduler only grants room, which is why the
+A step closes the gap. The worker owns the tokens and the scheduler only grants KV slots, which is why the
 scheduler can plan a step before it has seen the result of the one before.
 """
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-ProposerName = Literal["prediction", "grammar", "lookup", "model"]
+ProposerName = str  # one of `engine.drafting.registry.LABELS`
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Request:
     cache_salt: str = ""
     priority: int = 0  # lower goes first
     generated: tuple[int, ...] = ()  # it resumes after these, which did not end it; never with `score_prompt`
-    alone: bool = False  # it may be what killed a replica, so its next tokens are made with nothing beside it
+    quarantined: bool = False  # it may be what killed a replica, so its next tokens are made with nothing beside it
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Capacity:
     max_model_len: int
     max_sequences: int
     token_budget: int  # rows a step: prompt chunks, last tokens and drafts
-    first_room: int  # room for drafts until a request's first `Output` says otherwise
+    first_lookahead: int  # slots for drafts until a request's first `Output` says otherwise
     prefix_caching: bool
 
 
@@ -88,7 +88,7 @@ class Grant(NamedTuple):
 
     Its block table becomes `table[:kept_blocks] + new_blocks`; new blocks are private and hold nothing yet.
     With more than one token left to compute, the worker computes up to `limit` or the last known token, and
-    drafts nothing. With one left, the rest of the room may take a draft. The worker ignores a grant for a
+    drafts nothing. With one left, the rest of the slots may take a draft. The worker ignores a grant for a
     request that has ended, and only updates the table if `limit` is not past what is computed.
     """
 
@@ -135,7 +135,7 @@ class Output(NamedTuple):
     prompt_logprobs: tuple[Logprobs, ...] = ()  # the next ones, starting with the prompt's second token
     drafted_by: tuple[ProposerName, ...] = ()  # one for each draft token, none past the request's end
     accepted: int = 0  # the first this many draft tokens were committed
-    room: int = 0  # draft tokens that the request could use in a step to come
+    lookahead: int = 0  # draft tokens that the request could use in a step to come
     finish: Finish | None = None
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.engine import Rig
+from test_support.engine import Rig
 
 
 @pytest.fixture(scope="session")

@@ -13,8 +13,8 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.scripts.scripts import start
 from ray.serve.schema import ServeDeploySchema
 
-from deployments.placement import Cluster, launcher_can_add_gpu, place
 from deployments.settings.reading import read_keys
+from deployments.worker.placement import Cluster, launcher_can_add_gpu, place
 
 ROOT = Path(__file__).parents[1]
 

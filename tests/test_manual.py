@@ -16,10 +16,10 @@ import pytest
 
 from engine.config import Config
 from engine.local import LocalEngine
-from engine.model.resolve import resolve
+from engine.resolve import resolve
 from engine.worker.startup import start_worker
-from tests.support.api import PATIENCE, EngineBackend, serve
-from tests.support.models import write_tiny_model
+from test_support.api import PATIENCE, EngineBackend, serve
+from test_support.models import write_tiny_model
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

@@ -11,9 +11,9 @@ from typing import Any
 import yaml
 
 from benchmarks import machine
-from deployments.bench.command import at_least
-from tests.support.models import write_tiny_model
-from tests.support.server import free_port, serve_run
+from deployments.cli.bench.command import at_least
+from test_support.models import write_tiny_model
+from test_support.server import free_port, serve_run
 
 PROCESSES = {"scheduler": ":Scheduler", "router": ":Router", "proxy": "ProxyActor"}
 CONTEXT = 8192

@@ -6,10 +6,10 @@ from typing import Any
 
 from ray import serve
 
-from deployments.actors import WorkerActor
 from deployments.app import bind
-from deployments.preparation import prepare
+from deployments.settings.preparation import prepare
 from deployments.settings.reading import read_flags
+from deployments.worker.actors import WorkerActor
 from engine.plan import Plan
 from engine.protocol import Capacity, Finish, Output, Phases, Request, Step, StepResult
 

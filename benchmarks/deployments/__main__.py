@@ -14,8 +14,8 @@ from benchmarks.deployments.cases import CASES, FULL, SHORT, Case
 from benchmarks.deployments.outcome import Outcome, faults, serve_traffic
 from benchmarks.rows import DECODING
 from benchmarks.servers import Server, forerun
-from deployments.bench.errors import BenchError
-from deployments.processes import interrupt_on_signals
+from deployments.cli.bench.errors import BenchError
+from deployments.cli.processes import interrupt_on_signals
 
 HEADER = (
     *("case", "longest prompt", "answers' tokens", "longest accepted draft"),

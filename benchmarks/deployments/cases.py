@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.deployments import checkpoints
-from deployments.bench.workloads import Episode, Json
-from tests.support.grammars import random_schema
+from deployments.cli.bench.workloads import Episode, Json
+from test_support.grammars import random_schema
 
 _MERGING = """MODEL --host 0.0.0.0 --port 8080 --trust-remote-code
   --gpu-memory-utilization 0.9 --dtype auto --tensor-parallel-size 4 --max-num-batched-tokens 131072

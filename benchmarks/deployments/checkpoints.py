@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.models import EOS_ID, tiny_tokenizer, write_tiny_model
-from tests.support.quantized import quantize_checkpoint
+from test_support.models import EOS_ID, tiny_tokenizer, write_tiny_model
+from test_support.quantized import quantize_checkpoint
 
 _QWEN_POSITIONS = 32_768
 

@@ -8,9 +8,9 @@ import jsonschema
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.deployments.cases import Case
-from deployments.bench.client import connect
-from deployments.bench.comparison import play_both
-from deployments.bench.traffic import Pace, Run
+from deployments.cli.bench.client import connect
+from deployments.cli.bench.comparison import play_both
+from deployments.cli.bench.traffic import Pace, Run
 
 
 class Outcome(NamedTuple):

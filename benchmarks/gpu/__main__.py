@@ -5,7 +5,8 @@ import os
 import sys
 from pathlib import Path
 
-CHECKS = Path(__file__).parents[2] / "tests" / "kernels" / "gpu" / "checks"
+ROOT = Path(__file__).parents[2]
+CHECKS = ROOT / "tests" / "kernels" / "gpu" / "checks"
 
 
 def main() -> int:
@@ -15,19 +16,15 @@ def main() -> int:
     arguments = parser.parse_args()
     # Triton and the hub's client read these when they are imported.
     os.environ |= {"TRITON_INTERPRET": str(int(arguments.interpret)), "HF_HUB_OFFLINE": "1"}
+    sys.path.insert(0, str(ROOT / "kernels"))  # it runs from a checkout, with nothing installed
 
     import pytest
 
-    from engine.errors import StartupError
-    from engine.model.resolve import check_environment
-    from kernels.protocol import KernelsUnavailable
-    from kernels.select import load_kernels
+    from forerun_kernels.protocol import KernelsUnavailable
+    from forerun_kernels.select import load_kernels
 
     try:
-        check_environment()
         kernels = load_kernels("triton")
-    except StartupError as error:
-        parser.exit(1, f"{error}\n")
     except KernelsUnavailable as error:
         parser.exit(1, f"{error}\nThis command can rehearse without a GPU, given --interpret.\n")
     print(f"Kernels: {kernels.description}.", flush=True)

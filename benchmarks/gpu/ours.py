@@ -10,8 +10,8 @@ from engine.config import Config
 from engine.model.cache import KVCache
 from engine.model.decoder import Decoder, Span
 from engine.model.weights import load_weights
-from kernels.protocol import Kernels
-from kernels.sampling import NO_TOKEN, SampleRow, SampleRule
+from forerun_kernels.protocol import Kernels
+from forerun_kernels.sampling import NO_TOKEN, SampleRow, SampleRule
 
 
 def time_steps(workload: Workload, kernels: Kernels[Any, Any]) -> list[float]:

@@ -5,9 +5,9 @@ from torch import Tensor
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
 
 from benchmarks.gpu.workload import Case, Workload
-from engine.model.rope import rotary_table
-from engine.plan import ModelSpec
-from kernels.gpu.backend import record_graph
+from engine.checkpoint.spec import ModelSpec
+from engine.model.rotary import rotary_table
+from forerun_kernels.gpu.backend import record_graph
 
 
 def time_steps(workload: Workload, device: torch.device) -> list[float]:

@@ -12,7 +12,7 @@ import triton
 from benchmarks.gpu import generate, ours, stock
 from benchmarks.gpu.workload import FULL, REHEARSAL, Workload, wait_for
 from engine.model.cache import block_bytes
-from kernels.protocol import Kernels
+from forerun_kernels.protocol import Kernels
 
 _FAILED = "failed"
 _COPIES = 10  # to a wait, so that the wait's own cost is lost in them

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from engine.plan import ModelSpec
+from engine.checkpoint.spec import ModelSpec
 
 
 class Case(NamedTuple):

@@ -8,7 +8,7 @@ from collections import Counter
 from benchmarks.growth.cases import CONTEXT, EXTREMES, GROWING, Extreme, Growing
 from benchmarks.growth.probe import Probe, start_probe
 from engine.config import Config, SpeculativeConfig
-from tests.support.models import write_tiny_model
+from test_support.models import write_tiny_model
 
 FACTOR = 10
 _REPEATS = 3  # of the usual size, which is too quick to time alone

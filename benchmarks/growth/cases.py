@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from benchmarks.growth.probe import Body
-from deployments.api.body import MAX_BYTES
-from deployments.api.parsing import MAX_CONTAINERS, MAX_VALUES
+from deployments.router.http.body import MAX_BYTES
+from deployments.router.http.parsing import MAX_CONTAINERS, MAX_VALUES
 
 CONTEXT = 1 << 16
 _WORDS = "the and of to in is it that for with was on you be world cat return true false null".split()  # noqa: SIM905

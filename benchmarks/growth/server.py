@@ -13,10 +13,10 @@ from unittest import mock
 from engine.config import Config
 from engine.local import LocalEngine
 from engine.model.decoder import Decoder
-from engine.model.resolve import resolve
 from engine.protocol import Output
+from engine.resolve import resolve
 from engine.worker.startup import start_worker
-from tests.support.api import EngineBackend, serve
+from test_support.api import EngineBackend, serve
 
 _TICK_SECONDS = 0.01
 

@@ -6,9 +6,9 @@ import tempfile
 
 from benchmarks.soak.clients import FULL_MIX
 from benchmarks.soak.run import soak
-from deployments.bench.command import at_least
-from tests.support.models import write_tiny_model
-from tests.support.server import forerun_serve
+from deployments.cli.bench.command import at_least
+from test_support.models import write_tiny_model
+from test_support.server import forerun_serve
 
 FLAGS = "-dp=2", "--num-gpu-blocks-override=1200", "--disable-log-requests"  # a cache small enough to preempt
 

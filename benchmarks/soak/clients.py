@@ -10,7 +10,7 @@ from typing import Any
 import httpx
 import jsonschema
 
-from tests.support.grammars import random_schema
+from test_support.grammars import random_schema
 
 Json = dict[str, Any]
 ROUTE = "/v1/completions"

@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.memory import MemoryLog
 from benchmarks.soak.clients import Client
-from tests.support.server import total, wait_until
+from test_support.server import total, wait_until
 
 CLIENTS = 8
 

@@ -4,6 +4,7 @@ from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from engine.config import Config, SpeculativeConfig
+from engine.drafting.registry import METHODS
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,9 @@ def _flags_of(settings: type) -> tuple[Flag, ...]:
 
 
 ENGINE = _flags_of(Config)
-SPECULATIVE_KEYS = _flags_of(SpeculativeConfig)
+SPECULATIVE_KEYS = tuple(
+    flag._replace(type=Literal[METHODS]) if flag.name == "method" else flag for flag in _flags_of(SpeculativeConfig)
+)
 LAUNCH = _flags_of(Launch)
 CONFIG_FILE = Flag("config", "A YAML file of flags. Those given beside it win.")
 

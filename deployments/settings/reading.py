@@ -7,8 +7,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from deployments.access import read_api_keys
 from deployments.settings import flags
+from deployments.settings.api_keys import read_api_keys
 from deployments.settings.config_file import read_config_file
 from deployments.settings.flags import Flag, Launch
 from deployments.settings.speculation import read_speculation

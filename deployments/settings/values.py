@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from deployments import strict_json
+from deployments.settings import strict_json
 from deployments.settings.flags import SIZES, Flag
 from engine.errors import StartupError
 

@@ -10,7 +10,7 @@ class SizedCache(Generic[Value]):
     """Drops the least recently used entries once their sizes add up to more than `capacity`."""
 
     def __init__(self, capacity: int) -> None:
-        self._room = capacity
+        self._free = capacity
         self._capacity = capacity
         self._entries: OrderedDict[str, tuple[Value, int]] = OrderedDict()
 
@@ -24,7 +24,7 @@ class SizedCache(Generic[Value]):
         if key in self._entries or size > self._capacity:
             return
         self._entries[key] = value, size
-        self._room -= size
-        while self._room < 0:
+        self._free -= size
+        while self._free < 0:
             _, (_, freed) = self._entries.popitem(last=False)
-            self._room += freed
+            self._free += freed

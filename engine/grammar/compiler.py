@@ -9,7 +9,7 @@ from engine.grammar.cache import SizedCache
 from engine.grammar.sandbox import Limits, Outcome, Sandbox, SandboxLost, Setup
 from engine.grammar.spec import GrammarSpec
 from engine.protocol import Grammar
-from engine.text.vocabulary import Vocabulary
+from engine.vocabulary import Vocabulary
 
 logger = logging.getLogger("forerun.grammar")
 

@@ -1,4 +1,4 @@
-"""A request's place in its grammar, with room to try a draft and take it back."""
+"""A request's place in its grammar. A draft can be tried there and taken back."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from engine.grammar import serialized, utf8
 from engine.grammar.cache import SizedCache
 from engine.protocol import Grammar
-from engine.text.vocabulary import Vocabulary
-from kernels.sampling import Mask, mask_allows, pack_mask
+from engine.vocabulary import Vocabulary
+from forerun_kernels.sampling import Mask, mask_allows, pack_mask
 
 FORCED_BYTES = 24  # enough to settle the next token
 

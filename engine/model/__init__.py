@@ -1,1 +1,1 @@
-"""From a checkpoint to logits."""
+"""From a spec and tensors to logits."""

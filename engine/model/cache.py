@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
+from engine.checkpoint.spec import ModelSpec
 from engine.errors import StartupError
-from engine.model import device
 from engine.model.shard import WHOLE, Shard
-from engine.plan import ModelSpec, Plan
-from kernels.protocol import Kernels
+from engine.plan import Plan
+from forerun_kernels.protocol import Kernels
 
 DEFAULT_CAP_BYTES = 4 << 30
 
@@ -16,7 +16,7 @@ DEFAULT_CAP_BYTES = 4 << 30
 class KVCache:
     """Keys and values of a shard's heads, for every layer. A block id means the same positions in each.
 
-    On a GPU one more block, with the id `blocks`, takes what padding rows write.
+    Where passes are padded, a spare block with the id `blocks` takes what padding rows write.
     """
 
     def __init__(
@@ -25,7 +25,7 @@ class KVCache:
         self.blocks = blocks
         self.block_size = block_size
         dtype, heads = getattr(torch, spec.dtype), len(shard.kv_heads(spec))
-        allocated = blocks + 1 if device.is_gpu(kernels) else blocks
+        allocated = blocks + kernels.platform.spare_blocks
         self.layers = [
             kernels.new_cache(allocated, block_size, heads, spec.head_dim, dtype) for _ in range(spec.layers)
         ]
@@ -38,10 +38,9 @@ def block_bytes(spec: ModelSpec, block_size: int, shard: Shard = WHOLE) -> int:
 
 def shared_block_bytes(plan: Plan, shard: Shard = WHOLE) -> int:
     """A draft's KV uses the target's block ids, so a block costs the bytes of both on a rank that runs both."""
-    size, draft = plan.config.block_size, plan.eagle.layer if plan.eagle else plan.draft
-    sharded = plan.draft_ranks > 1
-    drafts_here = sharded or shard.rank == 0
-    extra = block_bytes(draft, size, shard if sharded else WHOLE) if draft and drafts_here else 0
+    size, draft, extra = plan.config.block_size, plan.draft, 0
+    if draft and draft.model and shard.rank < draft.ranks:
+        extra = block_bytes(draft.model, size, Shard(shard.rank, draft.ranks))
     return block_bytes(plan.target, size, shard) + extra
 
 

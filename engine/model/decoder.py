@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.model import device
 from engine.model.forward import PASS_ROWS, ForwardPass, Stage
 from engine.model.inputs import Span, cut_into_passes
-from kernels.protocol import Kernels
+from engine.model.padding import new_inputs
+from forerun_kernels.protocol import Kernels
 
 __all__ = ["PASS_ROWS", "Decoder", "Span"]
 
@@ -31,7 +31,7 @@ class Decoder(ForwardPass):
     def __post_init__(self) -> None:
         super().__post_init__()
         kernels, cache = self.kernels, self.cache
-        self._inputs = device.new_inputs(kernels, PASS_ROWS, self.max_model_len, cache.block_size, cache.blocks)
+        self._inputs = new_inputs(kernels, PASS_ROWS, self.max_model_len, cache.block_size, cache.blocks)
         self._logits = torch.empty(CAPTURE_ROWS, self.spec.vocab, dtype=torch.float32, device=kernels.device)
         self._programs: OrderedDict[tuple[int, int], tuple[Program, Tensor]] = OrderedDict()
         self._tapped, self._rows = self._pass_tapped, 0

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from engine.checkpoint.spec import ModelSpec
 from engine.model.cache import KVCache
-from engine.model.rope import rotary_table
+from engine.model.rotary import rotary_table
 from engine.model.shard import WHOLE, Group
 from engine.model.weights import Layer, Weights
-from engine.plan import ModelSpec
-from kernels.protocol import Kernels, Matrix, Rows
+from forerun_kernels.protocol import Kernels, Matrix, Rows
 
 PASS_ROWS = 512  # bounds the activations' memory
 

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kernels.protocol import Rows
+from forerun_kernels.protocol import Rows
 
 
 class Span(NamedTuple):
@@ -23,17 +23,17 @@ class Span(NamedTuple):
 def cut_into_passes(spans: Sequence[Span], max_rows: int) -> Iterator[list[Span]]:
     """The same rows in the same order, at most `max_rows` at a time, with no empty span."""
     current: list[Span] = []
-    room = max_rows
+    free_rows = max_rows
     for span in spans:
-        while len(span.tokens) > room:
-            if room:
-                head, span = _split(span, room)
+        while len(span.tokens) > free_rows:
+            if free_rows:
+                head, span = _split(span, free_rows)
                 current.append(head)
             yield current
-            current, room = [], max_rows
+            current, free_rows = [], max_rows
         if len(span.tokens):
             current.append(span)
-            room -= len(span.tokens)
+            free_rows -= len(span.tokens)
     if current:
         yield current
 

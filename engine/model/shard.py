@@ -5,7 +5,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from engine.plan import ModelSpec
+from engine.checkpoint.spec import ModelSpec
+from engine.errors import StartupError
 
 _ALIGNMENT = 128  # a multiple of the usual quantization groups and of the kernels' tiles
 _MIN_UNITS = 4  # for each rank, or the alignment would unbalance them
@@ -60,6 +61,11 @@ class Shard:
 
 
 WHOLE = Shard()
+
+
+def check_heads(spec: ModelSpec, ranks: int) -> None:
+    if ranks > spec.heads:
+        raise StartupError(f"{spec.source} has {spec.heads} attention heads, too few for {ranks} ranks.")
 
 
 class Group(Protocol):

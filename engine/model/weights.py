@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from engine.checkpoint import quantized
+from engine.checkpoint.files import fetch_weights
+from engine.checkpoint.progress import Progress
+from engine.checkpoint.spec import ModelSpec
+from engine.checkpoint.tensors import Checkpoint, DummyCheckpoint, StoredCheckpoint
 from engine.config import Config, SpeculativeConfig
 from engine.errors import StartupError
-from engine.model import quantized
-from engine.model.checkpoint import Checkpoint, DummyCheckpoint, StoredCheckpoint
-from engine.model.files import fetch_weights
-from engine.model.progress import Progress
 from engine.model.shard import WHOLE, Shard
-from engine.plan import ModelSpec
-from kernels.protocol import Kernels, Matrix, Quantized
+from forerun_kernels.protocol import Kernels, Matrix, Quantized
 
 logger = logging.getLogger("forerun.model")
 
@@ -88,6 +88,10 @@ def load_weights(
 def draft_bits(config: SpeculativeConfig, auto: int = 8) -> int | None:
     """What a draft's weights are rounded to, if at all."""
     return {"auto": auto, "int8": 8, "int4": 4, "none": None}[config.quantization]
+
+
+def megabytes(size: float) -> str:
+    return f"{size / 1e6:,.0f} MB"
 
 
 def round_matrix(matrix: Matrix, kernels: Kernels[Any, Any], bits: int) -> Matrix:

@@ -16,10 +16,10 @@ class DistributedGroup:
 
     capturable = False
 
-    def __init__(self, peers: Peers, device: torch.device, deadline_seconds: float) -> None:
+    def __init__(self, peers: Peers, collectives: str, deadline_seconds: float) -> None:
         self.shard = Shard(peers.rank, peers.size)
         deadline = timedelta(seconds=deadline_seconds)
-        self.link, connect = ("NCCL", _nccl) if device.type == "cuda" else ("gloo", _gloo)
+        self.link, connect = collectives, {"NCCL": _nccl, "gloo": _gloo}[collectives]
         self._backend = connect(peers, _store(peers, deadline), deadline)
 
     def add_up(self, partial: Tensor, total: Tensor) -> None:

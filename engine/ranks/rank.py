@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from torch import Tensor
 
+from engine.checkpoint.spec import ModelSpec
 from engine.model.cache import KVCache
 from engine.model.decoder import Decoder, Span
 from engine.model.shard import WHOLE
 from engine.model.weights import Weights
-from engine.plan import ModelSpec, Plan
+from engine.plan import Plan
 from engine.ranks.distributed import DistributedGroup
 from engine.ranks.peers import Peers, RankLost
-from kernels.cores import usable_cores
-from kernels.protocol import Kernels
-from kernels.select import load_kernels
+from forerun_kernels.host import usable_cores
+from forerun_kernels.protocol import Kernels
+from forerun_kernels.select import load_kernels
 
 if TYPE_CHECKING:
     from engine.ranks.shared import SharedMemoryGroup
@@ -91,12 +92,12 @@ class Rank:
 def _group(plan: Plan, peers: Peers, kernels: Kernels[Any, Any], neighbours: int) -> Group:
     if peers.size == neighbours and kernels.device.type == "cpu":
         from engine.ranks.shared import SharedMemoryGroup  # a GPU machine need not have the C++ kernels
-        from kernels.cpu import CpuKernels
+        from forerun_kernels.cpu import CpuKernels
 
         if isinstance(kernels, CpuKernels):
-            widest = max(max(spec.vocab, peers.size * spec.hidden) for spec in (plan.target, plan.draft) if spec)
+            widest = max(max(spec.vocab, peers.size * spec.hidden) for spec in plan.models)
             return SharedMemoryGroup(peers, kernels, widest, plan.config.step_timeout)
-    return DistributedGroup(peers, kernels.device, plan.config.step_timeout)
+    return DistributedGroup(peers, kernels.platform.collectives, plan.config.step_timeout)
 
 
 class _Leading(Decoder):

@@ -2,9 +2,6 @@
 
 import contextlib
 import os
-import tempfile
-from collections.abc import Iterator
-from typing import IO
 
 import torch
 from torch import Tensor
@@ -12,9 +9,9 @@ from torch import Tensor
 from engine.errors import StartupError
 from engine.model.shard import Shard
 from engine.ranks.peers import Peers
-from kernels.cores import usable_cores
-from kernels.cpu import CpuKernels
-from kernels.cpu.board import Board, board_bytes
+from forerun_kernels.cpu import CpuKernels
+from forerun_kernels.cpu.shm_buffer import ShmBuffer, shm_bytes
+from forerun_kernels.host import usable_cores
 
 _SPIN_SECONDS = 300e-6  # ranks with a core each arrive closer together than this, and waking one takes long
 
@@ -29,13 +26,13 @@ class SharedMemoryGroup:
         self.shard = Shard(peers.rank, peers.size)
         self._kernels = kernels
         spin = _SPIN_SECONDS if peers.size <= usable_cores() else 0.0  # or it would keep the awaited rank waiting
-        self._board = Board(_share(peers, board_bytes(widest)), peers.rank, peers.size, spin, deadline_seconds)
+        self._shm = ShmBuffer(_share(peers, shm_bytes(widest)), peers.rank, peers.size, spin, deadline_seconds)
 
     def add_up(self, partial: Tensor, total: Tensor) -> None:
-        self._kernels.add_up(self._board, partial, total)
+        self._kernels.add_up(self._shm, partial, total)
 
     def gather(self, part: Tensor, whole: Tensor) -> None:
-        self._kernels.gather(self._board, part, whole, self.shard.part(whole.shape[1]).start)
+        self._kernels.gather(self._shm, part, whole, self.shard.part(whole.shape[1]).start)
 
 
 def _share(peers: Peers, nbytes: int) -> Tensor:
@@ -44,7 +41,9 @@ def _share(peers: Peers, nbytes: int) -> Tensor:
         with contextlib.ExitStack() as stack:
             offer = None
             if peers.rank == 0:
-                file, path = stack.enter_context(_passing_file())
+                # It is in no folder, so that even a killed rank leaves no file behind.
+                file = stack.enter_context(open(os.memfd_create("forerun"), "wb"))
+                path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
                 file.write(bytes(nbytes))  # a lack of memory is an error now, rather than a SIGBUS later
                 file.flush()
                 offer = path, os.stat(path)
@@ -56,14 +55,3 @@ def _share(peers: Peers, nbytes: int) -> Tensor:
     except OSError as error:
         raise StartupError(f"The ranks at {peers.host} cannot share memory: {error}.") from error
     return memory
-
-
-@contextlib.contextmanager
-def _passing_file() -> Iterator[tuple[IO[bytes], str]]:
-    """A file, and a path that opens it. On Linux it is in no folder, so that even a killed rank leaves none behind."""
-    if hasattr(os, "memfd_create"):
-        with open(os.memfd_create("forerun"), "wb") as unnamed:
-            yield unnamed, f"/proc/{os.getpid()}/fd/{unnamed.fileno()}"
-    else:
-        with tempfile.NamedTemporaryFile(prefix="forerun-") as named:
-            yield named, named.name

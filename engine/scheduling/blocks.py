@@ -19,7 +19,7 @@ class BlockPool:
         self._cached: OrderedDict[int, None] = OrderedDict()
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
-        self._landmarks: dict[bytes, int] = {}
+        self._prefix_hashes: dict[bytes, int] = {}
         self._changes: dict[int, bool] = {}
 
     @property
@@ -30,12 +30,12 @@ class BlockPool:
     def free(self) -> int:
         return len(self._empty) + len(self._cached)
 
-    def landmarks(self) -> dict[int, bool]:
+    def prefix_hashes(self) -> dict[int, bool]:
         """The changes that lead from an empty cache to this one."""
-        return dict.fromkeys(self._landmarks.values(), True)
+        return dict.fromkeys(self._prefix_hashes.values(), True)
 
     def drain_changes(self) -> dict[int, bool]:
-        """The landmarks that came (True) or went since the last call."""
+        """The prefix hashes that came (True) or went since the last call."""
         changes, self._changes = self._changes, {}
         return changes
 
@@ -68,7 +68,7 @@ class BlockPool:
             else:
                 self._empty.append(block)
 
-    def publish(self, key: bytes, block: int, landmark: int | None = None) -> None:
+    def publish(self, key: bytes, block: int, prefix_hash: int | None = None) -> None:
         """Offer a held block that is full and will never be written again. It replaces a twin that nobody holds."""
         twin = self._block_of.get(key)
         if twin is not None:
@@ -77,9 +77,9 @@ class BlockPool:
             self._evict(twin)
         self._block_of[key] = block
         self._key_of[block] = key
-        if landmark is not None:
-            self._landmarks[key] = landmark
-            self._flip(landmark, True)
+        if prefix_hash is not None:
+            self._prefix_hashes[key] = prefix_hash
+            self._flip(prefix_hash, True)
 
     def match(self, keys: Sequence[bytes], most: int) -> list[int]:
         """The blocks of the longest cached run of `keys[:most]`."""
@@ -103,10 +103,10 @@ class BlockPool:
         key = self._key_of.pop(block)
         del self._block_of[key]
         self._empty.append(block)
-        if key in self._landmarks:
-            self._flip(self._landmarks.pop(key), False)
+        if key in self._prefix_hashes:
+            self._flip(self._prefix_hashes.pop(key), False)
 
-    def _flip(self, landmark: int, cached: bool) -> None:
+    def _flip(self, prefix_hash: int, cached: bool) -> None:
         """Two changes cancel, so the record stays as small as the cache even if nobody drains it."""
-        if self._changes.pop(landmark, None) is None:
-            self._changes[landmark] = cached
+        if self._changes.pop(prefix_hash, None) is None:
+            self._changes[prefix_hash] = cached

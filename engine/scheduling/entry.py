@@ -5,7 +5,7 @@ from array import array
 from engine.protocol import Capacity, Grant, Output, Request
 from engine.scheduling.prefixes import extend_keys
 
-TRIAL_TOKENS = 16  # what a suspect must commit alone. Its whole answer could hold up everyone else for minutes.
+TRIAL_TOKENS = 16  # to commit alone in quarantine; a whole answer could hold up everyone else for minutes
 
 
 class Entry:
@@ -18,13 +18,13 @@ class Entry:
     def __init__(self, request: Request, capacity: Capacity, serial: int, added_at: float) -> None:
         self.request = request
         self.id = request.id
-        self.precedence = (not request.alone, request.priority, not request.generated, serial)
+        self.precedence = (not request.quarantined, request.priority, not request.generated, serial)
         self.added_at = added_at
         self.tokens = array("i", request.prompt + request.generated)
         # The last token is never computed, so it needs no slot.
         self.end = min(capacity.max_model_len, len(request.prompt) + request.stopping.max_tokens) - 1
         self.ceiling = self.end if request.max_draft_tokens is None else request.max_draft_tokens
-        self.room = min(capacity.first_room, self.ceiling)
+        self.lookahead = min(capacity.first_lookahead, self.ceiling)
         self.passed_over = 0
         self.arrived = False  # the worker has the request
         self.started = False  # and has had a `Start` since its last admission
@@ -35,15 +35,15 @@ class Entry:
         self.published = 0  # this many blocks came from the prefix cache or were offered to it
         self.keys: list[bytes] = []
         self._block_size = capacity.block_size
-        self._alone_until = len(self.tokens) + TRIAL_TOKENS if request.alone else 0
+        self._quarantined_until = len(self.tokens) + TRIAL_TOKENS if request.quarantined else 0
         self._furthest = 0  # computed before any preemption
         self._granted_in = -1
         self._limit = 0
         self._hoped = 0  # where the last grant ends if a draft of the length asked for is accepted
 
     @property
-    def alone(self) -> bool:
-        return len(self.tokens) < self._alone_until
+    def quarantined(self) -> bool:
+        return len(self.tokens) < self._quarantined_until
 
     @property
     def backlog(self) -> int:
@@ -70,14 +70,14 @@ class Entry:
         self._furthest = max(self._furthest, self.computed)
 
     def wish(self) -> int:
-        """The limit that leaves room for a draft, even after the step in flight has had its own accepted."""
-        limit = (self._hoped if self._hoped > self.planned else self.planned) + 1 + self.room
+        """The limit that leaves slots for a draft, even after the step in flight has had its own accepted."""
+        limit = (self._hoped if self._hoped > self.planned else self.planned) + 1 + self.lookahead
         return limit if limit < self.end else self.end
 
     def grant(self, number: int, rows: int, limit: int) -> Grant:
         """Plan `rows` known tokens, and a draft in what is left below `limit`."""
         self.planned += rows
-        hoped = self.planned + self.room
+        hoped = self.planned + self.lookahead
         self._hoped = hoped if hoped < limit else limit
         self._granted_in = number
         self._limit = limit
@@ -86,11 +86,11 @@ class Entry:
 
     def advance(self, number: int, output: Output) -> None:
         self.tokens.extend(output.tokens)
-        self.room = output.room if output.room < self.ceiling else self.ceiling
+        self.lookahead = output.lookahead if output.lookahead < self.ceiling else self.ceiling
         self.computed = least = output.computed
         if self._granted_in > number and self._limit > least:
             least += 1
-            hoped = least + self.room
+            hoped = least + self.lookahead
             self._hoped = hoped if hoped < self._limit else self._limit
         else:
             self._hoped = least

@@ -38,7 +38,7 @@ class Events:
 class Scheduler:
     """Plans a step while the one before still runs.
 
-    When blocks run short it first waits for that step's result, which tells exactly who needs what. So room for
+    When blocks run short it first waits for that step's result, which tells exactly who needs what. So lookahead for
     drafts is taken back, and requests are preempted, only while nothing is in flight.
     """
 
@@ -62,10 +62,10 @@ class Scheduler:
         return not (self._entries or self._departures or self._in_flight)
 
     @property
-    def alone(self) -> str | None:
-        """The suspect that has the worker to itself."""
+    def quarantined(self) -> str | None:
+        """The quarantined request that has the worker to itself."""
         entry = next(iter(self._running.values()), None)
-        return entry.id if entry and entry.alone else None
+        return entry.id if entry and entry.quarantined else None
 
     @property
     def pool(self) -> BlockPool:
@@ -143,8 +143,8 @@ class Scheduler:
         return outputs
 
     def _isolate(self) -> bool:
-        """Clear the worker for a suspect that waits. False if that takes the result of the step in flight."""
-        if not (self._waiting and self._waiting.first.alone) or self.alone:
+        """Clear the worker for a request in quarantine. False if that takes the result of the step in flight."""
+        if not (self._waiting and self._waiting.first.quarantined) or self.quarantined:
             return True
         if self._in_flight:
             return False
@@ -169,7 +169,7 @@ class Scheduler:
             return True
         decoding, prompts = self._split_running()
         allowance = self._chunker.allowance(len(decoding))
-        while self._waiting and len(self._running) < self._seats and not self.alone:
+        while self._waiting and len(self._running) < self._seats and not self.quarantined:
             priority = self._waiting.first.request.priority
             if sum(entry.backlog for entry in prompts if entry.request.priority <= priority) >= allowance:
                 break
@@ -211,8 +211,8 @@ class Scheduler:
 
     def _preempt(self, entry: Entry) -> None:
         self._tables.release(self._running.pop(entry.id))
-        # One that has passed its trial waits behind the suspects.
-        entry.precedence = (not entry.alone, *entry.precedence[1:])
+        # One that has passed its trial waits behind those in quarantine.
+        entry.precedence = (not entry.quarantined, *entry.precedence[1:])
         self._waiting.add(entry)
         self._events.preemptions += 1
 

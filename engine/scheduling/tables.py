@@ -1,4 +1,4 @@
-"""Which blocks each running request holds: for its known tokens, and as room for drafts."""
+"""Which blocks each running request holds: for its known tokens, and as lookahead."""
 
 from collections.abc import Collection
 from enum import Enum, auto
@@ -6,16 +6,16 @@ from enum import Enum, auto
 from engine.protocol import Capacity
 from engine.scheduling.blocks import BlockPool
 from engine.scheduling.entry import Entry
-from engine.scheduling.prefixes import landmark
+from engine.scheduling.prefixes import prefix_hash
 
-# One block in this many caches nothing, whether speculation is on or off. Room for drafts never evicts, so without
+# One block in this many caches nothing, whether speculation is on or off. Lookahead never evicts, so without
 # such a reserve there would be none once the prefix cache had filled up.
 RESERVE_SHARE = 16
 
 
 class Supply(Enum):
     READY = auto()
-    LENT = auto()  # there is enough once room for drafts is taken back
+    LENT = auto()  # there is enough once lookahead is taken back
     SHORT = auto()
 
 
@@ -80,7 +80,7 @@ class Tables:
         return min(limit, len(entry.blocks) * self._block_size)
 
     def take_back(self) -> None:
-        """Release all room for drafts. No step may be in flight, since it could be filling that room."""
+        """Release all lookahead. No step may be in flight, since it could be filling those slots."""
         for entry in self._running:
             needed = self._blocks_for(len(entry.tokens))
             self.pool.release(entry.blocks[needed:])
@@ -95,7 +95,7 @@ class Tables:
         entry.extend_keys(entry.computed)
         for index in range(entry.published, full):
             key = entry.keys[index]
-            self.pool.publish(key, entry.blocks[index], landmark(key, index + 1))
+            self.pool.publish(key, entry.blocks[index], prefix_hash(key, index + 1))
             self._coming.discard(key)
         entry.published = full
 
@@ -113,7 +113,7 @@ class Tables:
         free, lent = self.pool.free - revived, self._lent()
         if count > free + lent:
             return Supply.SHORT
-        # While room stays within the reserve, plain decoding would evict just as much.
+        # While lookahead stays within the reserve, plain decoding would evict just as much.
         return Supply.READY if count <= free and lent <= self._reserve else Supply.LENT
 
     def _lent(self) -> int:

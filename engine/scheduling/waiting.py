@@ -11,7 +11,7 @@ PATIENCE = 8  # times that the first in line may be passed over
 
 
 class WaitingQueue:
-    """Suspects first; then by priority, resumed before new, and by age.
+    """Quarantined requests first; then by priority, resumed before new, and by age.
 
     Near the front, among those that differ only in age, the longest cached prefix goes first.
     """
@@ -35,7 +35,7 @@ class WaitingQueue:
 
     def peek(self) -> Entry:
         first = self.first
-        if first.alone or first.passed_over >= PATIENCE:
+        if first.quarantined or first.passed_over >= PATIENCE:
             return first
         peers = (entry for entry in self._entries[:WINDOW] if entry.precedence[:-1] == first.precedence[:-1])
         return max(peers, key=self._cached_blocks)

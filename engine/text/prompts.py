@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, normalizers
 
 from engine.errors import RequestError
 from engine.text.stream import TextOffsets
-from engine.text.vocabulary import Vocabulary
+from engine.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
@@ -65,7 +65,7 @@ class PromptEncoder:
         """Refuse a text that is far past `limit` tokens, without tokenizing the rest of it."""
         if len(text) <= max(limit, _PIECE_CHARACTERS):
             return
-        # Each cut may add a few tokens, for which half the limit again leaves ample room.
+        # Each cut may add a few tokens, for which half the limit again leaves an ample margin.
         count = 0
         for start in range(0, len(text), _PIECE_CHARACTERS):
             piece = text[start : start + _PIECE_CHARACTERS]

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 
 from engine.protocol import Finish, Stopping
-from engine.text.vocabulary import Vocabulary
+from engine.vocabulary import Vocabulary
 
 
 class TextRules:

@@ -1,4 +1,4 @@
-"""Replies that open with `<think>…</think>`: the grammar that leaves room for it, and the parser that splits it off."""
+"""Replies that open with `<think>…</think>`: the grammar that allows it, and the parser that splits it off."""
 
 from enum import Enum, auto
 

@@ -14,11 +14,11 @@ import numpy as np
 
 from engine.protocol import Finish, Request
 from engine.worker.stops import StopStrings
-from kernels.sampling import Mask, SampleRow, SampleRule, mask_allows, pack_mask
+from forerun_kernels.sampling import Mask, SampleRow, SampleRule, mask_allows, pack_mask
 
 if TYPE_CHECKING:
     from engine.grammar.matcher import Matcher
-    from engine.text.vocabulary import Vocabulary
+    from engine.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)

@@ -1,30 +1,19 @@
 """The KV cache's size on a GPU: what is left of the allowed memory once the largest step has been tried."""
 
-import gc
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 
 from engine.errors import StartupError
 from engine.model.cache import context_blocks, count_blocks, shared_block_bytes
 from engine.model.decoder import PASS_ROWS, Decoder, Span
 from engine.model.shard import WHOLE, Shard
 from engine.plan import Plan
-from kernels.protocol import Kernels
-from kernels.sampling import SampleRow, SampleRule
+from forerun_kernels.protocol import Kernels, MemoryUsage
+from forerun_kernels.sampling import SampleRow, SampleRule
 
 SLACK_BYTES = 512 << 20  # the allocator's rounding, and the penalties of many requests at once
 _LOGITS_BYTES = 2 << 30
-
-
-class Usage(NamedTuple):
-    """In bytes."""
-
-    total: int
-    available: int  # free before anything was loaded
-    taken: int  # by all but the KV cache, at the peak of the largest step
 
 
 def step_rows(plan: Plan) -> int:
@@ -44,25 +33,7 @@ def run_largest_step(plan: Plan, kernels: Kernels[Any, Any], target: Decoder) ->
     kernels.sample(logits, [SampleRow(rule, 0, logprobs=1)] * rows)
 
 
-def free_bytes() -> int:
-    _release()
-    return torch.cuda.mem_get_info()[0]
-
-
-def measure(available: int, rehearse: Callable[[], object]) -> Usage:
-    """`rehearse` runs the largest step, and returns what must stay allocated between steps."""
-    _release()
-    torch.cuda.reset_peak_memory_stats()
-    kept = rehearse()
-    torch.cuda.synchronize()
-    free, total = torch.cuda.mem_get_info()
-    returned = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
-    del kept
-    _release()
-    return Usage(total, available, available - free + returned)
-
-
-def fit_blocks(plan: Plan, usage: Usage, shard: Shard = WHOLE) -> int:
+def fit_blocks(plan: Plan, usage: MemoryUsage, shard: Shard = WHOLE) -> int:
     config, each = plan.config, shared_block_bytes(plan, shard)
     sized_by_flag = config.num_gpu_blocks_override is not None or config.kv_cache_memory_bytes is not None
     share = 1.0 if sized_by_flag else config.gpu_memory_utilization
@@ -85,19 +56,14 @@ def fit_blocks(plan: Plan, usage: Usage, shard: Shard = WHOLE) -> int:
     )
 
 
-def exhausted() -> StartupError:
+def exhausted(usage: MemoryUsage) -> StartupError:
     """For an allocation that has just failed."""
-    free, total = torch.cuda.mem_get_info()
     return StartupError(
-        f"The GPU ran out of memory at start-up, with {_gibibytes(torch.cuda.memory_reserved())} of its "
-        f"{_gibibytes(total)} taken by forerun and {_gibibytes(free)} free; lower --max-num-batched-tokens or "
-        "--gpu-memory-utilization, drop the draft model, or use a smaller model or a 16-bit --dtype."
+        f"The GPU ran out of memory at start-up, with {_gibibytes(usage.taken)} of its "
+        f"{_gibibytes(usage.total)} taken by forerun and {_gibibytes(usage.available - usage.taken)} free; "
+        "lower --max-num-batched-tokens or --gpu-memory-utilization, "
+        "drop the draft model, or use a smaller model or a 16-bit --dtype."
     )
-
-
-def _release() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 def _gibibytes(size: int) -> str:

@@ -8,24 +8,23 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import torch
 
+from engine.drafting.interface import DraftModel, LoadedDraft
+from engine.drafting.loading import free_proposers, load_draft, log_proposers
 from engine.errors import StartupError
-from engine.model import device
 from engine.model.cache import KVCache, block_bytes, count_blocks
 from engine.model.decoder import Decoder
-from engine.model.weights import Weights, load_weights
+from engine.model.weights import Weights, load_weights, megabytes
 from engine.plan import Plan
-from engine.proposers.interface import DraftModel
 from engine.protocol import Capacity, Grammar
 from engine.ranks.peers import Peers
 from engine.ranks.rank import Rank
 from engine.text.tokenizer import load_tokenizer
-from engine.text.vocabulary import Vocabulary
-from engine.worker import drafters, gpu_memory
+from engine.vocabulary import Vocabulary
+from engine.worker import gpu_memory
 from engine.worker.generation import Language
-from engine.worker.memory import free_bytes
 from engine.worker.speculation import Speculation
 from engine.worker.worker import Worker
-from kernels.protocol import KernelsUnavailable
+from forerun_kernels.protocol import KernelsUnavailable, MemoryProfiler
 
 if TYPE_CHECKING:
     from engine.grammar.matcher import Matcher
@@ -39,22 +38,24 @@ class _Loaded(NamedTuple):
     """A rank's weights, and the limits that the rest of the memory sets on all ranks."""
 
     weights: Weights
-    draft: drafters.DraftWeights
+    draft: LoadedDraft
     blocks: int
     token_budget: int
 
 
-def start_worker(plan: Plan, threads: int | None = None, peers: Peers | None = None) -> Worker:
-    """With several ranks this is rank 0, and each of its `peers` calls `start_follower`."""
-    with _plain_errors():
-        rank = Rank.start(plan, peers or Peers(), threads)
+def start_worker(plan: Plan, threads: int | None = None, peers: Peers | None = None, grammars: bool = True) -> Worker:
+    """With several ranks this is rank 0, and each of its `peers` calls `start_follower`.
+
+    Without `grammars` it needs none of their libraries, as on a machine that only checks the kernels.
+    """
+    with _started(plan, peers or Peers(), threads) as rank:
         vocabulary = Vocabulary.from_tokenizer(load_tokenizer(plan.config))
         loaded = _load(plan, rank)
         target, model = _models(plan, rank, loaded)
 
     config = plan.config
-    proposers = drafters.free_proposers(plan, vocabulary)
-    drafters.log_proposers(plan, proposers, loaded.draft)
+    proposers = free_proposers(plan, vocabulary)
+    log_proposers(plan, proposers, loaded.draft)
     speculation = Speculation(config.speculative_config, proposers, model, time.perf_counter)
     capacity = Capacity(
         blocks=loaded.blocks,
@@ -62,71 +63,76 @@ def start_worker(plan: Plan, threads: int | None = None, peers: Peers | None = N
         max_model_len=plan.max_model_len,
         max_sequences=config.max_num_seqs,
         token_budget=loaded.token_budget,
-        first_room=speculation.first_room,
+        first_lookahead=speculation.first_lookahead,
         prefix_caching=config.enable_prefix_caching,
     )
     vocab = min(len(vocabulary.token_bytes), plan.target.vocab)
     language = Language(vocabulary, vocab, frozenset(plan.eos_ids), plan.max_model_len)
-    matchers = _matchers(vocabulary, plan.eos_ids)
+    matchers = _matchers(vocabulary, plan.eos_ids) if grammars else _no_matcher
     return Worker(capacity, language, rank.kernels, target, speculation, matchers, time.perf_counter)
 
 
 def start_follower(plan: Plan, peers: Peers, threads: int | None = None) -> Rank:
     """A rank other than 0, ready to `follow`."""
-    with _plain_errors():
-        rank = Rank.start(plan, peers, threads)
+    with _started(plan, peers, threads) as rank:
         _models(plan, rank, _load(plan, rank))
     return rank
 
 
 @contextlib.contextmanager
-def _plain_errors() -> Iterator[None]:
+def _started(plan: Plan, peers: Peers, threads: int | None) -> Iterator[Rank]:
+    """Whatever the device refuses, here or in the block, becomes a `StartupError`."""
     try:
-        yield
+        rank = Rank.start(plan, peers, threads)
     except KernelsUnavailable as error:
         raise StartupError(str(error)) from error
+    try:
+        yield rank
     except torch.OutOfMemoryError as error:
-        raise gpu_memory.exhausted() from error
+        if profiler := rank.kernels.platform.memory_profiler:
+            raise gpu_memory.exhausted(profiler.current_usage()) from error
+        raise
 
 
 def _load(plan: Plan, rank: Rank) -> _Loaded:
-    loaded = (_load_on_gpu if device.is_gpu(rank.kernels) else _load_on_host)(plan, rank)
+    profiler = rank.kernels.platform.memory_profiler
+    loaded = _fill_device(plan, rank, profiler) if profiler else _share_machine(plan, rank)
     blocks, sizes = zip(*rank.peers.exchange((loaded.blocks, loaded.weights.nbytes)), strict=True)
     tokens = min(blocks) * plan.config.block_size
     logger.info("Kernels: %s. The KV cache holds %s tokens.", rank.kernels.description, f"{tokens:,}")
     if rank.group:
-        shares = ", ".join(map(drafters.megabytes, sizes))
+        shares = ", ".join(map(megabytes, sizes))
         logger.info("%d ranks, joined by %s, hold %s of the target.", len(sizes), rank.group.link, shares)
     return loaded._replace(blocks=min(blocks))
 
 
 def _models(plan: Plan, rank: Rank, loaded: _Loaded) -> tuple[Decoder, DraftModel | None]:
     cache = KVCache(plan.target, rank.kernels, loaded.blocks, plan.config.block_size, rank.shard)
-    taps = drafters.taps(plan, rank)
-    target = rank.decoder(plan.target, loaded.weights, cache, plan.max_model_len, taps)
-    return target, drafters.start_model(plan, rank, loaded.draft, target)
+    target = rank.decoder(plan.target, loaded.weights, cache, plan.max_model_len, loaded.draft.taps)
+    return target, loaded.draft.start(rank, target) if loaded.draft.start else None
 
 
-def _load_on_host(plan: Plan, rank: Rank) -> _Loaded:
+def _share_machine(plan: Plan, rank: Rank) -> _Loaded:
     def own_free_bytes() -> int:
         rank.peers.exchange(None)  # only once all have loaded does the machine's figure hold
-        return free_bytes() // (rank.neighbours * plan.replicas_per_machine)
+        return rank.kernels.platform.free_bytes() // (rank.neighbours * plan.replicas_per_machine)
 
     weights = load_weights(plan.target, plan.config, rank.kernels, shard=rank.shard)
     # The KV cache comes first: the self draft is only worth memory that would otherwise lie idle.
     free = own_free_bytes()
     blocks = count_blocks(plan, free, rank.shard)
     spare = free - blocks * block_bytes(plan.target, plan.config.block_size, rank.shard) - _HEADROOM_BYTES
-    draft = drafters.load_draft_weights(plan, rank, weights, spare)
-    if plan.draft or plan.config.speculative_config.method == "self":  # asked for, so the cache makes way
+    draft = load_draft(plan, rank, weights, spare)
+    speculation = plan.config.speculative_config
+    if speculation.model or speculation.method != "auto":  # a draft that was asked for makes the cache give way
         blocks = count_blocks(plan, own_free_bytes(), rank.shard)
     return _Loaded(weights, draft, blocks, plan.config.max_num_batched_tokens)
 
 
-def _load_on_gpu(plan: Plan, rank: Rank) -> _Loaded:
-    available = gpu_memory.free_bytes()
+def _fill_device(plan: Plan, rank: Rank, profiler: MemoryProfiler) -> _Loaded:
+    available = rank.kernels.platform.free_bytes()
     weights = load_weights(plan.target, plan.config, rank.kernels, shard=rank.shard)
-    loaded = _Loaded(weights, drafters.load_draft_weights(plan, rank, weights, 0), 1, gpu_memory.step_rows(plan))
+    loaded = _Loaded(weights, load_draft(plan, rank, weights, None), 1, gpu_memory.step_rows(plan))
 
     def rehearse() -> object:
         """Nothing is broadcast, since the plan alone says what each rank runs."""
@@ -139,18 +145,14 @@ def _load_on_gpu(plan: Plan, rank: Rank) -> _Loaded:
     logger.info("Compiling the kernels and measuring the largest step.")
     if (rows := loaded.token_budget) < plan.config.max_num_batched_tokens:
         logger.info("A step has at most %d rows, below --max-num-batched-tokens, to bound its logits' memory.", rows)
-    return loaded._replace(blocks=gpu_memory.fit_blocks(plan, gpu_memory.measure(available, rehearse), rank.shard))
+    return loaded._replace(blocks=gpu_memory.fit_blocks(plan, profiler.measure(available, rehearse), rank.shard))
+
+
+def _no_matcher(grammar: Grammar) -> NoReturn:
+    raise RuntimeError("this worker was started without structured output")
 
 
 def _matchers(vocabulary: Vocabulary, eos_ids: Collection[int]) -> Callable[[Grammar], "Matcher"]:
-    """Without xgrammar, a request with a grammar fails and the others run."""
-    try:
-        from engine.grammar.matcher import Matchers
-    except ImportError as error:
-        reason = f"structured output needs xgrammar, which cannot be imported ({error})"
+    from engine.grammar.matcher import Matchers
 
-        def refuse(grammar: Grammar) -> NoReturn:
-            raise RuntimeError(reason)
-
-        return refuse
     return Matchers(vocabulary, eos_ids).new

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from engine.model.decoder import Span
 from engine.protocol import Finish, Logprobs, Output, ProposerName
 from engine.worker.generation import Generation
-from kernels.sampling import NO_TOKEN, Sampled, SampleRow
+from forerun_kernels.sampling import NO_TOKEN, Sampled, SampleRow
 
 
 class Turn:
@@ -22,7 +22,7 @@ class Turn:
         self.decodes = generation.computed == known - 1 and known > len(generation.request.prompt)
         self.prompt_rows = 0 if self.decodes else self._end - generation.computed
         # The last token that the length limits allow comes from the row before it.
-        self.room = min(limit - known, generation.remaining - 1) if self.decodes else 0
+        self.lookahead = min(limit - known, generation.remaining - 1) if self.decodes else 0
 
     def span(self) -> Span:
         generation = self.generation

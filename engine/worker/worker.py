@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from engine.model import device
+from engine.drafting.interface import Clock
 from engine.model.decoder import Decoder, Span
-from engine.proposers.interface import Clock
 from engine.protocol import Capacity, Grammar, Output, Phases, Request, Step, StepResult
 from engine.worker.generation import Generation, Language
 from engine.worker.speculation import Speculation
 from engine.worker.turn import Turn, failure
-from kernels.protocol import Kernels
-from kernels.sampling import Sampled, SampleRow, SampleRule
+from forerun_kernels.protocol import Kernels
+from forerun_kernels.sampling import Sampled, SampleRow, SampleRule
 
 if TYPE_CHECKING:
     from engine.grammar.matcher import Matcher
@@ -119,7 +118,7 @@ class Worker:
     def _sample(self, logits: Tensor, rows: Sequence[SampleRow]) -> list[Sampled]:
         if rows:
             return self._kernels.sample(logits, rows)
-        device.wait(self._kernels)
+        self._kernels.platform.synchronize()  # or this pass's time would be taken for the next one's
         return []
 
     def _commit(self, turns: Sequence[Turn], spans: Sequence[Span], sampled: Sequence[Sampled]) -> list[Output]:

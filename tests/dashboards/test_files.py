@@ -6,7 +6,7 @@ import yaml
 
 from dashboards.__main__ import generate, main
 from deployments.settings.flags import Launch
-from tests.support.prometheus import DASHBOARDS, boards, panels
+from test_support.prometheus import DASHBOARDS, dashboards, panels
 
 
 def read(name):
@@ -43,18 +43,18 @@ def test_bad_arguments_are_refused_with_the_cause(words, cause, tmp_path, monkey
 
 
 def test_every_series_of_every_panel_obeys_both_filters():
-    assert len(panels()) == sum(len(board["panels"]) for board in boards())
-    for board in boards():
-        assert [variable["name"] for variable in board["templating"]["list"]] == ["datasource", "model", "replica"]
+    assert len(panels()) == sum(len(dashboard["panels"]) for dashboard in dashboards())
+    for dashboard in dashboards():
+        assert [variable["name"] for variable in dashboard["templating"]["list"]] == ["datasource", "model", "replica"]
     for title, panel in panels().items():
         for target in panel["targets"]:
             filtered = re.findall(r'forerun:\w+\{model_name=~"\$model", replica=~"\$replica"', target["expr"])
             assert len(filtered) == target["expr"].count("forerun:") > 0, title
 
 
-@pytest.mark.parametrize("board", boards(), ids=lambda board: board["title"])
-def test_panels_fill_the_grid_and_do_not_overlap(board):
-    places = [panel["gridPos"] for panel in board["panels"]]
+@pytest.mark.parametrize("dashboard", dashboards(), ids=lambda dashboard: dashboard["title"])
+def test_panels_fill_the_grid_and_do_not_overlap(dashboard):
+    places = [panel["gridPos"] for panel in dashboard["panels"]]
     cells = [(p["y"] + row, p["x"] + column) for p in places for row in range(p["h"]) for column in range(p["w"])]
     assert sorted(cells) == [divmod(cell, 24) for cell in range(len(cells))]
 

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.models import write_tiny_model
-from tests.support.prometheus import boards, needs_prometheus, panel_queries, panels, scraping
-from tests.support.server import forerun_serve, wait_until
+from test_support.models import write_tiny_model
+from test_support.prometheus import dashboards, needs_prometheus, panel_queries, panels, scraping
+from test_support.server import forerun_serve, wait_until
 
 pytestmark = needs_prometheus
 
@@ -120,9 +120,9 @@ def test_the_refused_request_shows_under_its_reason(live):
 
 def test_the_filters_offer_the_model_and_its_replica(live):
     ((labels, _),) = live.prometheus.query("forerun:generation_tokens_total")
-    for board in boards():
+    for dashboard in dashboards():
         offered = {}
-        for variable in board["templating"]["list"][1:]:
+        for variable in dashboard["templating"]["list"][1:]:
             series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
             match = {"match[]": series.replace("$model", "tiny")}
             offered[variable["name"]] = live.prometheus.get(f"label/{label}/values", **match)

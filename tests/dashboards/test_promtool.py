@@ -4,7 +4,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.support.prometheus import DASHBOARDS, needs_prometheus, panel_queries, promtool
+from test_support.prometheus import DASHBOARDS, needs_prometheus, panel_queries, promtool
 
 pytestmark = needs_prometheus
 

@@ -10,10 +10,10 @@ import pytest
 from benchmarks.soak.clients import QUICK_MIX
 from benchmarks.soak.run import soak
 from deployments.scaling import POLICY
-from tests.support import streams
-from tests.support.cluster import cluster as start_cluster
-from tests.support.models import write_tiny_model
-from tests.support.server import wait_until
+from test_support import streams
+from test_support.cluster import cluster as start_cluster
+from test_support.models import write_tiny_model
+from test_support.server import wait_until
 
 BODIES = streams.bodies(max_tokens=250)
 SHORT = {"prompt": "Hello", "max_tokens": 8, "temperature": 0, "ignore_eos": True}

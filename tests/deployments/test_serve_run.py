@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support.models import write_tiny_model
-from tests.support.server import free_port, serve_run, total
-from tests.support.streams import check_unread_stream_pauses
+from test_support.models import write_tiny_model
+from test_support.server import free_port, serve_run, total
+from test_support.streams import check_unread_stream_pauses
 
 ROOT = Path(__file__).parents[2]
 SERVES_PORT = 8000  # a builder cannot choose another

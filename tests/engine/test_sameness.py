@@ -2,10 +2,13 @@
 
 import pytest
 
-from kernels.reference import ReferenceKernels
-from kernels.select import load_kernels
-from tests.support.engine import Rig, accepted, drafted
-from tests.support.sameness import check_sameness
+from engine.drafting.proposers.copier import Copier
+from engine.drafting.proposers.lookup import LookupProposer
+from engine.drafting.proposers.model import ModelProposer
+from forerun_kernels.reference import ReferenceKernels
+from forerun_kernels.select import load_kernels
+from test_support.engine import Rig, accepted, drafted
+from test_support.sameness import check_sameness
 
 
 @pytest.mark.parametrize("first_seed", range(0, 240, 60))
@@ -42,7 +45,7 @@ class WithHead(Rig):
         return super().engine(proposers, "eagle", **options | {"blocks": blocks})
 
 
-def test_it_holds_with_an_eagle_head(tmp_path, caplog):
+def test_it_holds_with_an_eagle_head(tmp_path):
     rig = WithHead(tmp_path)
     runs = [check_sameness(rig, seed) for seed in range(3000, 3030)]
 
@@ -50,7 +53,18 @@ def test_it_holds_with_an_eagle_head(tmp_path, caplog):
     assert any("model" in output.drafted_by[: output.accepted] for output in outputs)
     assert any(events.preemptions for _, events in runs)
     assert any(events.cache_hits for _, events in runs)
-    assert not [record for record in caplog.records if record.exc_info]  # a failure would only cost drafts
+
+
+@pytest.mark.parametrize(("kind", "method"), [(Copier, "guess"), (LookupProposer, "end"), (ModelProposer, "guess")])
+def test_the_property_fails_when_a_proposer_crashes(rig, monkeypatch, kind, method):
+    monkeypatch.setattr(kind, method, lambda *_: 1 / 0)
+    with pytest.raises(AssertionError, match="an error was logged"):
+        list(map(check_sameness, [rig] * 20, range(20)))
+
+
+def test_a_seed_repeats_every_draft_adaptive_ones_too(rig):
+    first, second = ([check_sameness(rig, seed)[0] for seed in range(20)] for _ in range(2))
+    assert first == second
 
 
 class SplitSums(ReferenceKernels):

@@ -10,13 +10,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.support.models import write_tiny_model
+from test_support.models import write_tiny_model
 
 ROOT = Path(__file__).parents[2]
 WAYS = ("wheel", "sdist", "git")
 OLDER_PROCESSORS = {"Nehalem": "portable", "Haswell": "avx2"}  # numpy starts on none before the first
 QEMU = "qemu-x86_64"
-OURS = ("deployments", "engine", "kernels", "_forerun_cpu", "forerun")
+OURS = ("deployments", "engine", "_forerun_cpu", "forerun")
 
 
 def main():

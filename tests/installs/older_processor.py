@@ -3,15 +3,15 @@
 import sys
 from pathlib import Path
 
-import kernels.cpu
+import forerun_kernels.cpu
 
 
 def main(expected):
-    assert Path(kernels.__file__).is_relative_to(sys.prefix), kernels.__file__
+    assert Path(forerun_kernels.__file__).is_relative_to(sys.prefix), forerun_kernels.__file__
     sys.path.append(str(Path(__file__).parents[2]))
-    from tests.support.odd_shapes import check_odd_shapes
+    from test_support.odd_shapes import check_odd_shapes
 
-    back_end = kernels.cpu.CpuKernels(threads=2)
+    back_end = forerun_kernels.cpu.CpuKernels(threads=2)
     assert back_end.isa == expected, back_end.isa
     for seed in range(20):
         check_odd_shapes(back_end, seed)

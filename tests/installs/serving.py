@@ -11,14 +11,15 @@ from unittest import mock
 import psutil
 import yaml
 
-from kernels.cpu.extension import NAME, instruction_sets
-from tests.support import server as servers
+from forerun_kernels.cpu.extension import NAME, instruction_sets
+from test_support import server as servers
 
 
 def main(environment, model):
     (packages,) = environment.glob("lib/python*/site-packages")
     versions = {each.name: each.version for each in metadata.distributions(path=[str(packages)])}
-    assert "kernels" not in versions, "pip has installed the unrelated package `kernels` over ours"
+    (ours,) = metadata.distributions(name="forerun", path=[str(packages)])
+    assert not [file for file in ours.files if file.parts[0] == "kernels"], "that name is another package's"
 
     config = yaml.safe_load((packages / "deployments/serve.yaml").read_text())
     port = config["http_options"]["port"] = servers.free_port()
@@ -32,7 +33,9 @@ def main(environment, model):
             subprocess.run([environment / "bin/forerun", *bench], check=True, stdout=subprocess.DEVNULL)
         with servers.serve_run(model.parent / "serve.yaml", port=port, cwd=model.parent) as server:
             assert answer(server, packages) == first
-    beside = ", ".join(f"{name} {versions[name]}" for name in ("torch", "transformers", "ray"))
+    beside = ", ".join(
+        f"{name} {versions[name]}" for name in ("torch", "transformers", "kernels", "ray") if name in versions
+    )
     print(f"Both commands answered on the {instruction_sets()[0]} kernels, with {beside}.")
 
 

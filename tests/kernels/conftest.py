@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support.backends import CPU_NAMES, NAMES, back_end
+from test_support.backends import CPU_NAMES, NAMES, back_end
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support.kernels import FLOATS, Paged, same_bits
+from test_support.kernels import FLOATS, Paged, same_bits
 
 
 def causal_attention(queries, keys, values, head_dim, window=0):

@@ -3,8 +3,8 @@ import gc
 import pytest
 import torch
 
-from kernels.protocol import Rows
-from tests.support.kernels import blank, ints, linear, ordered_weight, random_weight, same_bits
+from forerun_kernels.protocol import Rows
+from test_support.kernels import blank, ints, linear, ordered_weight, random_weight, same_bits
 
 
 class Layer:

@@ -5,11 +5,11 @@ import pytest
 import torch
 from torch import zeros
 
-from kernels.cpu import CpuKernels, extension
-from kernels.protocol import Quantized, Rows
-from kernels.sampling import SampleRow, SampleRule
-from tests.support.backends import CPU_NAMES, back_end
-from tests.support.kernels import ints
+from forerun_kernels.cpu import CpuKernels, extension
+from forerun_kernels.protocol import Quantized, Rows
+from forerun_kernels.sampling import SampleRow, SampleRule
+from test_support.backends import CPU_NAMES, back_end
+from test_support.kernels import ints
 
 cpu = back_end(CPU_NAMES[0])
 matrix = cpu.pack(zeros(6, 8))

@@ -6,9 +6,9 @@ import psutil
 import pytest
 import torch
 
-from kernels.cores import usable_cores
-from kernels.cpu import CpuKernels
-from tests.support.kernels import linear, same_bits
+from forerun_kernels.cpu import CpuKernels
+from forerun_kernels.host import free_memory, usable_cores
+from test_support.kernels import linear, same_bits
 
 
 def resident_mebibytes():
@@ -80,3 +80,25 @@ def test_the_bandwidth_probe_reports_bytes_a_second():
     started = time.perf_counter()
     bandwidth = CpuKernels().read_bandwidth(mebibytes=16)
     assert (16 << 20) / (time.perf_counter() - started) < bandwidth < 1e14
+
+
+@pytest.mark.parametrize(
+    ("line", "folder", "files"),
+    [
+        ("0::/pod/box", "", ("memory.max", "memory.current", "inactive_file")),
+        ("4:memory:/pod/box", "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")),
+    ],
+)
+@pytest.mark.parametrize(("group", "free"), [("", 3000), ("pod", 3000), ("pod/box", 3000), ("other", 8 << 10)])
+def test_free_memory_respects_every_enclosing_limit_and_counts_page_cache_as_free(
+    tmp_path, line, folder, files, group, free
+):
+    limited, (limit, usage, reclaimable) = tmp_path / "sys/fs/cgroup" / folder / group, files
+    for each in limited, tmp_path / "proc/self":
+        each.mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(line + "\n")
+    (tmp_path / "proc/meminfo").write_text("MemTotal: 20 kB\nMemAvailable: 8 kB\n")
+    (limited / limit).write_text("5000\n")
+    (limited / usage).write_text("3000\n")
+    (limited / "memory.stat").write_text(f"anon 2000\n{reclaimable} 1000\n")
+    assert free_memory(tmp_path) == free

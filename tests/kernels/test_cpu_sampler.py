@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from kernels.sampling import NO_TOKEN, SampleRow, SampleRule
-from tests.support.backends import back_end
-from tests.support.kernels import strided
+from forerun_kernels.sampling import NO_TOKEN, SampleRow, SampleRule
+from test_support.backends import back_end
+from test_support.kernels import strided
 
 
 def random_row(random, width):

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from kernels.cpu import CpuKernels, instruction_sets
-from tests.support.kernels import linear, unpacked
+from forerun_kernels.cpu import CpuKernels, instruction_sets
+from test_support.kernels import linear, unpacked
 
 pytestmark = pytest.mark.skipif("avx2" not in instruction_sets(), reason="this processor has no AVX2")
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.support.backends import NAMES, back_end
-from tests.support.kernels import FLOATS, FORMATS, Paged, blank, linear, ordered_weight, random_weight, same_bits
+from test_support.backends import NAMES, back_end
+from test_support.kernels import FLOATS, FORMATS, Paged, blank, linear, ordered_weight, random_weight, same_bits
 
 pytestmark = pytest.mark.parametrize("name", NAMES)
 

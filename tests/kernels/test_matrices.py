@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from kernels.protocol import Quantized
-from tests.support.kernels import (
+from forerun_kernels.protocol import Quantized
+from test_support.kernels import (
     FLOATS,
     FORMATS,
     blank,

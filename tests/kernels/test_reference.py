@@ -8,11 +8,11 @@ import pytest
 import torch
 from torch.nn import functional
 
-from kernels.protocol import KernelsUnavailable, Rows
-from kernels.reference import ReferenceKernels
-from kernels.reference.arithmetic import total
-from kernels.reference.matrix import dequantize, quantize
-from kernels.select import load_kernels
+from forerun_kernels.protocol import KernelsUnavailable, Rows
+from forerun_kernels.reference import ReferenceKernels
+from forerun_kernels.reference.arithmetic import total
+from forerun_kernels.reference.matrix import dequantize, quantize
+from forerun_kernels.select import load_kernels
 
 KERNELS = ReferenceKernels()
 ROWS = 37
@@ -104,6 +104,6 @@ def test_an_unknown_back_end_is_refused_with_the_choices():
 
 
 def test_auto_never_falls_back_to_the_reference(monkeypatch):
-    monkeypatch.setitem(sys.modules, "kernels.cpu", None)
+    monkeypatch.setitem(sys.modules, "forerun_kernels.cpu", None)
     with pytest.raises(KernelsUnavailable, match="pip install"):
         load_kernels("auto")

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support.kernels import blank, ints, stayed_inside, strided
+from test_support.kernels import blank, ints, stayed_inside, strided
 
 SHAPES = [(1, 1), (3, 37), (70, 576)]
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 from transformers.generation import logits_process as hf
 
-from kernels.reference.sampler import noise, survivors
-from kernels.sampling import GOLDEN, MAX_MARGIN, NO_TOKEN, SampleRow, SampleRule, mix, noise_key
-from kernels.select import load_kernels
+from forerun_kernels.reference.sampler import noise, survivors
+from forerun_kernels.sampling import GOLDEN, MAX_MARGIN, NO_TOKEN, SampleRow, SampleRule, mix, noise_key
+from forerun_kernels.select import load_kernels
 
 
 @pytest.fixture(params=["reference", "cpu"])

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from deployments.access import is_allowed
+from deployments.settings.api_keys import is_allowed
 from deployments.settings.command_line import parse
 from deployments.settings.flags import INERT, Launch, spell
 from deployments.settings.manual import manual

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.grammars import Playground
+from test_support.grammars import Playground
 
 
 @pytest.fixture(scope="session")

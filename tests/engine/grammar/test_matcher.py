@@ -8,7 +8,7 @@ from engine.grammar import serialized
 from engine.grammar.matcher import FORCED_BYTES
 from engine.grammar.schema.translate import schema_to_ebnf
 from engine.grammar.spec import any_json_object, from_choice, from_json_schema, from_regex, from_structural_tag
-from tests.support.grammars import allowed_tokens, random_schema
+from test_support.grammars import allowed_tokens, random_schema
 
 IM_START = 1
 ANY_TEXT = from_structural_tag({"format": {"type": "any_text"}}, "tag")

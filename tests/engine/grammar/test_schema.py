@@ -14,7 +14,7 @@ import pytest
 
 from engine.errors import RequestError
 from engine.grammar.spec import any_json_object, from_json_schema
-from tests.support.grammars import random_schema
+from test_support.grammars import random_schema
 
 
 def spec(schema):

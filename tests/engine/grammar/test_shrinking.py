@@ -9,7 +9,7 @@ from engine.grammar import build
 from engine.grammar.spec import from_ebnf, from_json_schema, from_structural_tag
 from engine.text.tools import Tool, tools_grammar
 from engine.text.tools.formats import HERMES
-from tests.support.grammars import allowed_tokens, random_schema
+from test_support.grammars import allowed_tokens, random_schema
 
 PROSE = [{"type": "string", "maxLength": length} for length in (100, 101, 100)]
 TAGS = [

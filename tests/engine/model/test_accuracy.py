@@ -7,9 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from engine.model.decoder import Span
-from kernels.select import load_kernels
-from tests.support.models import FAMILIES, write_tiny_model
-from tests.support.quantized import quantize_checkpoint
+from forerun_kernels.select import load_kernels
+from test_support.models import FAMILIES, write_tiny_model
+from test_support.quantized import quantize_checkpoint
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}

@@ -5,9 +5,9 @@ import pytest
 from engine.config import Config, SpeculativeConfig
 from engine.errors import StartupError
 from engine.model.cache import DEFAULT_CAP_BYTES, KVCache, block_bytes, count_blocks
-from engine.model.resolve import resolve
-from kernels.select import load_kernels
-from tests.support.models import write_tiny_model
+from engine.resolve import resolve
+from forerun_kernels.select import load_kernels
+from test_support.models import write_tiny_model
 
 CONTEXT = 32  # blocks of 16 for the tiny model's 512 tokens
 

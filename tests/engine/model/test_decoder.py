@@ -6,8 +6,8 @@ import torch
 
 from engine.model import decoder as decoder_module
 from engine.model.decoder import PASS_ROWS, Decoder, Span
-from kernels.select import load_kernels
-from tests.support.models import write_tiny_model
+from forerun_kernels.select import load_kernels
+from test_support.models import write_tiny_model
 
 TABLE = np.arange(64, dtype=np.int32)
 

@@ -10,9 +10,9 @@ import torch
 
 from engine.model.decoder import PASS_ROWS, Span
 from engine.model.shard import Shard
-from kernels.select import load_kernels
-from tests.support.models import write_tiny_model
-from tests.support.quantized import quantize_checkpoint
+from forerun_kernels.select import load_kernels
+from test_support.models import write_tiny_model
+from test_support.quantized import quantize_checkpoint
 
 TOKENS = [*range(0, 500, 13), 499, 0]
 TABLE = range(64)

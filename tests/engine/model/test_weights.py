@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from engine.errors import StartupError
 from engine.model.decoder import Decoder, Span
-from tests.support.models import write_tiny_model
-from tests.support.quantized import quantize_checkpoint
+from test_support.models import write_tiny_model
+from test_support.quantized import quantize_checkpoint
 
 BATCH = [Span(range(10, 40), 0, [0, 1], 30)]
 NAME = "model.layers.1.self_attn.k_proj.weight"

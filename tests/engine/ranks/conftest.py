@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from tests.support.ranks import RankedRig
+from test_support.ranks import RankedRig
 
 
 @pytest.fixture

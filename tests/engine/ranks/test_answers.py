@@ -8,11 +8,11 @@ import pytest
 from benchmarks.deployments.checkpoints import write_copier
 from engine.config import Config, SpeculativeConfig
 from engine.grammar.spec import from_json_schema
-from tests.support.engine import Answer, accepted, drafted
-from tests.support.models import write_tiny_model
-from tests.support.quantized import quantize_checkpoint
-from tests.support.ranks import Replica
-from tests.support.sameness import check_sameness
+from test_support.engine import Answer, accepted, drafted
+from test_support.models import write_tiny_model
+from test_support.quantized import quantize_checkpoint
+from test_support.ranks import Replica
+from test_support.sameness import check_sameness
 
 EAGER = {"adaptive": False, "num_speculative_tokens": 4}
 
@@ -49,7 +49,7 @@ def test_the_ranks_together_are_the_model(rig, ranked, ranks, apart):
 def test_each_kind_of_model_drafts_beside_a_target_on_two_ranks(ranked, caplog, speculative, said):
     """The target's embedding is padded to one size and the draft's to another, and no padding is ever sampled."""
     rig = ranked(2)
-    folders = {"draft": rig.plan.draft.source, "head": str(rig.head), None: None}
+    folders = {"draft": rig.plan.draft.model.source, "head": str(rig.head), None: None}
     with caplog.at_level(logging.INFO, "forerun"):
         replica = rig.replica(speculative | EAGER | {"model": folders[speculative.get("model")]})
     requests = [rig.request(id=str(seed), temperature=5.0, seed=seed, ignore_eos=True) for seed in range(3)]

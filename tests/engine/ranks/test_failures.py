@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from engine.ranks.peers import RankLost, Reception, join
-from tests.support.ranks import LOOPBACK
+from test_support.ranks import LOOPBACK
 
 DEADLINE = 2.0
 SELF = {"method": "self", "adaptive": False}

@@ -9,20 +9,20 @@ import torch
 from engine.ranks.distributed import DistributedGroup
 from engine.ranks.peers import Peers, Reception, join
 from engine.ranks.shared import SharedMemoryGroup
-from kernels.cpu import CpuKernels
-from tests.support.ranks import LOOPBACK
+from forerun_kernels.cpu import CpuKernels
+from test_support.ranks import LOOPBACK
 
 WIDTH = 1001
 GROUPS = {
     "shared memory": lambda peers: SharedMemoryGroup(peers, CpuKernels(1), WIDTH * peers.size, 60),
-    "gloo": lambda peers: DistributedGroup(peers, torch.device("cpu"), 60),
+    "gloo": lambda peers: DistributedGroup(peers, "gloo", 60),
 }
 
 
 @pytest.mark.parametrize("link", GROUPS)
 @pytest.mark.parametrize(("size", "rows"), [(2, 1), (3, 700), (4, 5)])
 def test_sums_are_in_rank_order_on_every_rank_and_slices_join_on_rank_0(link, size, rows):
-    """700 rows take several rounds on the board."""
+    """700 rows take several rounds in the shared buffer."""
     start, logits, *partials = torch.randn(size + 2, rows, WIDTH, generator=torch.Generator().manual_seed(0))
     reception = Reception(LOOPBACK, size, 60)
 
@@ -41,7 +41,6 @@ def test_sums_are_in_rank_order_on_every_rank_and_slices_join_on_rank_0(link, si
     assert torch.equal(wholes[0], logits)
 
 
-@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs Linux")
 def test_shared_memory_is_never_in_a_folder_where_a_killed_rank_would_leave_it():
     links = []
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.support.strict_worker import Pipeline, answer_alone, make_capacity, make_request
+from test_support.strict_worker import Pipeline, answer_alone, make_capacity, make_request
 
 
 def draw_capacity(rng):
@@ -16,7 +16,7 @@ def draw_capacity(rng):
         max_model_len=max_model_len,
         max_sequences=rng.randint(1, 8),
         token_budget=rng.choice([1, 2, 3, 7, 64]),
-        first_room=rng.choice([0, 2, 300]),
+        first_lookahead=rng.choice([0, 2, 300]),
         prefix_caching=rng.random() < 0.85,
     )
 

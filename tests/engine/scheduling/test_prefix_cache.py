@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.strict_worker import Pipeline, answer_alone, make_capacity, make_request
+from test_support.strict_worker import Pipeline, answer_alone, make_capacity, make_request
 
 PROMPT = (0, 1, 1, 0, 1, 0, 0, 0)
 
@@ -18,7 +18,7 @@ def test_a_wholly_cached_prompt_recomputes_its_last_block():
 @pytest.mark.parametrize("accuracy", [0, 1])
 @pytest.mark.parametrize("max_tokens", range(1, 9))
 def test_an_answer_is_cached_up_to_its_last_computed_block(accuracy, max_tokens):
-    pipeline = Pipeline(make_capacity(), room=5, accuracy=accuracy)
+    pipeline = Pipeline(make_capacity(), lookahead=5, accuracy=accuracy)
     pipeline.run(make_request("turn 1", PROMPT, max_tokens))
     pipeline.run(make_request("turn 2", [*PROMPT, *pipeline.answer("turn 1"), 1, 1]))
     assert pipeline.cached_tokens("turn 2") == (len(PROMPT) + max_tokens - 1) // 2 * 2
@@ -87,7 +87,7 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
 
 
 def test_blocks_that_cache_nothing_are_reused_before_new_memory_is_touched():
-    pipeline = Pipeline(make_capacity(blocks=1000, prefix_caching=False), room=0)
+    pipeline = Pipeline(make_capacity(blocks=1000, prefix_caching=False), lookahead=0)
     for index in range(20):
         pipeline.run(make_request(str(index), PROMPT, 5))
     assert {block for block, _ in pipeline.worker.slots} == set(range(6))
@@ -95,12 +95,12 @@ def test_blocks_that_cache_nothing_are_reused_before_new_memory_is_touched():
 
 @pytest.mark.parametrize("blocks", [32, 40, 56])
 def test_hits_are_the_same_with_speculation_off(blocks):
-    def hits(room):
-        pipeline = Pipeline(make_capacity(blocks=blocks, first_room=room), room=room, accuracy=0.5)
+    def hits(lookahead):
+        pipeline = Pipeline(make_capacity(blocks=blocks, first_lookahead=lookahead), lookahead=lookahead, accuracy=0.5)
         for index, salt in enumerate("abcadbeacfbadcefab"):
             pipeline.run(make_request(str(index), PROMPT * 2, 9, cache_salt=salt))
         return [pipeline.cached_tokens(name) for name in pipeline.outputs]
 
-    plain = hits(room=0)
+    plain = hits(lookahead=0)
     assert any(0 < tokens < 14 for tokens in plain)
-    assert hits(room=300) == plain
+    assert hits(lookahead=300) == plain

@@ -4,7 +4,7 @@ from engine.protocol import StepResult
 from engine.scheduling.chunks import FEWEST_ROWS, SCORED_ROWS, STEP_SECONDS
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.waiting import PATIENCE
-from tests.support.strict_worker import Pipeline, answer_alone, make_capacity, make_request
+from test_support.strict_worker import Pipeline, answer_alone, make_capacity, make_request
 
 LARGE = make_capacity(blocks=600, block_size=16, max_model_len=4000, token_budget=2048)
 
@@ -28,14 +28,14 @@ def test_choices_are_refused_together(name, prompt):
 
 
 def test_a_stream_gets_its_row_in_every_step_beside_a_long_prompt():
-    pipeline = Pipeline(make_capacity(token_budget=4), room=0)
+    pipeline = Pipeline(make_capacity(token_budget=4), lookahead=0)
     pipeline.run(make_request("stream", [0], 20), make_request("long", [1] * 30))
     assert all(result.outputs[0].request_id == "stream" for result in pipeline.results[:20])
     assert pipeline.results[1].rows == 4
 
 
 def test_a_prompts_last_chunk_runs_beside_a_draft():
-    pipeline = Pipeline(make_capacity(token_budget=8), room=4)
+    pipeline = Pipeline(make_capacity(token_budget=8), lookahead=4)
     pipeline.run(make_request("stream", [0], 30), make_request("long", [1] * 17))
     stream, long = pipeline.results[2].outputs
     assert (len(stream.drafted_by), long.computed, len(long.tokens)) == (4, 17, 1)
@@ -90,7 +90,7 @@ def test_a_cached_prefix_goes_first_but_starves_nobody():
 
 
 def test_a_cache_that_barely_holds_one_request_finishes_all_and_spares_the_most_urgent():
-    pipeline = Pipeline(make_capacity(blocks=16), room=6)
+    pipeline = Pipeline(make_capacity(blocks=16), lookahead=6)
     requests = [make_request(str(i), [i % 2, i // 2], 40, seed=i, priority=-i) for i in range(4)]
     pipeline.run(*requests)
     assert all(pipeline.answer(request.id) == answer_alone(request, 33) for request in requests)
@@ -102,7 +102,7 @@ def test_a_cache_that_barely_holds_one_request_finishes_all_and_spares_the_most_
 @pytest.mark.parametrize("turns", range(22))
 @pytest.mark.parametrize("sent", [False, True])
 def test_an_abort_at_any_stage_frees_blocks_at_once_and_silences_the_request(turns, sent):
-    pipeline = Pipeline(make_capacity(blocks=16, token_budget=4), room=1, accuracy=0.3)
+    pipeline = Pipeline(make_capacity(blocks=16, token_budget=4), lookahead=1, accuracy=0.3)
     pipeline.scheduler.add([make_request("a", [0] * 7, 25), make_request("b", [1] * 7, 25)])
     pipeline.turn(turns)
     if sent:

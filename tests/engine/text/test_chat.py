@@ -6,7 +6,7 @@ from engine.config import Config
 from engine.errors import RequestError, StartupError
 from engine.text.chat import ChatTemplate
 from engine.text.tokenizer import load_tokenizer
-from tests.support.models import write_tiny_model
+from test_support.models import write_tiny_model
 
 MESSAGES = [{"role": "user", "content": "Hi {{ 1 + 1 }}"}]
 

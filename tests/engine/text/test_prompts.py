@@ -3,7 +3,7 @@ import pytest
 from engine.errors import RequestError
 from engine.text.chat import ChatTemplate
 from engine.text.prompts import PromptEncoder
-from engine.text.vocabulary import Vocabulary
+from engine.vocabulary import Vocabulary
 
 
 @pytest.fixture

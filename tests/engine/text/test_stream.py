@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from engine.protocol import Finish, Stopping
 from engine.text.stream import TextOffsets, TextRules, TextStream
-from engine.text.vocabulary import Vocabulary
+from engine.vocabulary import Vocabulary
 
 PIECES = (b"a", b"b", b"ab", b"\xf0\x9f", b"\x98", b"\x80", b"\xc3", b"\xa9", b"\xa9a", b"\xed\xa0", b"\xff", b"<s>")
 VOCABULARY = Vocabulary(PIECES, frozenset({PIECES.index(b"<s>")}), None)

@@ -9,8 +9,8 @@ from engine.grammar.spec import from_json_schema, from_regex
 from engine.text.thinking import Stage, ThinkingParser, after_thinking, first_stage
 from engine.text.tools import Tool, tools_grammar
 from engine.text.tools.formats import HERMES
-from tests.support.engine import Answer, Scripted
-from tests.support.grammars import Playground
+from test_support.engine import Answer, Scripted
+from test_support.grammars import Playground
 
 FLAG = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 CALL = '<tool_call>\n{"name": "f", "arguments": {"ok": true}}\n</tool_call>'

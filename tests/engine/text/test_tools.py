@@ -8,8 +8,8 @@ from engine.errors import RequestError
 from engine.grammar.spec import any_json_object, from_json_schema
 from engine.text.tools import Arguments, CallStart, Named, Tool, ToolCallParser, pick_format, tools_grammar
 from engine.text.tools.formats import GENERIC, HERMES, LLAMA3
-from tests.support.grammars import Playground
-from tests.support.models import CHATML
+from test_support.grammars import Playground
+from test_support.models import CHATML
 
 SAY = {"$defs": {"t": {"type": "string"}}, "properties": {"text": {"$ref": "#/$defs/t"}}, "required": ["text"]}
 TOOLS = [Tool("say", SAY, "Says something."), Tool("say_nothing")]

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.support.engine import Answer, Scripted, accepted, drafted
+from test_support.engine import Answer, Scripted, accepted, drafted
 
 PROMPT = list(range(3, 43))
 

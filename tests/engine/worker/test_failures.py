@@ -6,15 +6,16 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from engine.config import Config
+from engine.drafting.proposers.lookup import LookupProposer
+from engine.drafting.proposers.model import ModelProposer
 from engine.grammar.matcher import Matcher
 from engine.grammar.spec import from_regex
 from engine.local import LocalEngine
-from engine.model.resolve import resolve
-from engine.proposers.model import ModelProposer
 from engine.protocol import Grammar
+from engine.resolve import resolve
 from engine.worker.startup import start_worker
-from tests.support.engine import Answer, Scripted, accepted
-from tests.support.models import write_tiny_model
+from test_support.engine import Answer, Scripted, accepted
+from test_support.models import write_tiny_model
 
 
 def assert_fails_alone(engine, bad, good, expected, cause):
@@ -65,6 +66,24 @@ def test_a_draft_model_that_raises_costs_only_speed(rig, caplog, monkeypatch):
     request = rig.request(ignore_eos=True)
     assert Answer.of(rig.engine(model="self", method="ngram").run([request])["r"]) == rig.plain(request)
     assert caplog.text.count("Drafting failed") == 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "method"),
+    [
+        *((LookupProposer, method) for method in ("begin", "end")),
+        *((ModelProposer, method) for method in ("backlog", "observe", "settle", "forget", "blocks_reused")),
+    ],
+)
+def test_an_error_anywhere_in_a_proposer_costs_only_drafts(rig, caplog, monkeypatch, kind, method):
+    monkeypatch.setattr(kind, method, lambda *_: 1 / 0)
+    requests = [rig.request(id=id, ignore_eos=True) for id in ("ends", "aborted")]
+    engine = rig.engine(model="small", method="suffix")
+    engine.scheduler.add(requests[1:])
+    engine.step()
+    engine.scheduler.abort("aborted")
+    assert Answer.of(engine.run(requests[:1])["ends"]) == rig.plain(requests[0])
+    assert "ZeroDivisionError" in caplog.text
 
 
 def test_logits_that_are_not_finite_fail_alone(rig, tmp_path):

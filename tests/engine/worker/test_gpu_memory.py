@@ -7,11 +7,14 @@ import torch
 from engine.config import SpeculativeConfig
 from engine.errors import StartupError
 from engine.local import LocalEngine
-from engine.model import device
 from engine.model.cache import block_bytes
+from engine.resolve import resolve
 from engine.worker import startup
-from engine.worker.gpu_memory import SLACK_BYTES, Usage, fit_blocks, step_rows
-from tests.support.engine import Answer, drafted
+from engine.worker.gpu_memory import SLACK_BYTES, fit_blocks, step_rows
+from forerun_kernels.cpu import CpuKernels
+from forerun_kernels.cuda import CudaPlatform
+from forerun_kernels.protocol import MemoryUsage
+from test_support.engine import Answer, drafted
 
 GIB = 1 << 30
 
@@ -21,7 +24,7 @@ def planned(rig, **settings):
 
 
 def each_block(plan):
-    return block_bytes(plan.target, 16) + block_bytes(plan.draft, 16)
+    return block_bytes(plan.target, 16) + block_bytes(plan.draft.model, 16)
 
 
 @pytest.fixture
@@ -37,19 +40,19 @@ def pretend_gpu(monkeypatch):
     }
     for name, reading in readings.items():
         monkeypatch.setattr(torch.cuda, name, reading)
-    monkeypatch.setattr(device, "is_gpu", lambda kernels: True)
+    monkeypatch.setattr(CpuKernels, "platform", CudaPlatform())
 
 
 @pytest.mark.parametrize(("share", "available", "allowed"), [(0.9, 79, 72), (0.5, 79, 40), (0.9, 30, 30)])
 def test_the_cache_takes_all_that_the_share_and_the_free_memory_leave(rig, share, available, allowed):
     plan = planned(rig, gpu_memory_utilization=share)
-    with_spare = fit_blocks(plan, Usage(80 * GIB, available * GIB, 17 * GIB)) + 1
+    with_spare = fit_blocks(plan, MemoryUsage(80 * GIB, available * GIB, 17 * GIB)) + 1
     assert 0 <= (allowed - 17) * GIB - SLACK_BYTES - with_spare * each_block(plan) < each_block(plan)
 
 
 def test_a_size_given_by_a_flag_wins_over_the_share(rig):
     plan = planned(rig, gpu_memory_utilization=0.1, num_gpu_blocks_override=77)
-    assert fit_blocks(plan, Usage(80 * GIB, 79 * GIB, 17 * GIB)) == 77
+    assert fit_blocks(plan, MemoryUsage(80 * GIB, 79 * GIB, 17 * GIB)) == 77
 
 
 @pytest.mark.parametrize(
@@ -63,7 +66,7 @@ def test_a_size_given_by_a_flag_wins_over_the_share(rig):
 )
 def test_too_little_memory_gives_the_numbers_and_the_flags(rig, settings, available, said):
     with pytest.raises(StartupError, match=said):
-        fit_blocks(planned(rig, **settings), Usage(80 * GIB, available * GIB, 17 * GIB))
+        fit_blocks(planned(rig, **settings), MemoryUsage(80 * GIB, available * GIB, 17 * GIB))
 
 
 @pytest.mark.parametrize(("asked", "rows"), [(100, 100), (2048, 2048), (131_072, 4096)])
@@ -90,7 +93,7 @@ def test_a_worker_sized_by_its_rehearsal_answers_as_any_other(rig):
 def test_a_gpu_has_a_self_draft_only_when_asked(rig, caplog, method, said):
     plan = planned(rig, kernels="cpu", num_gpu_blocks_override=64, speculative_config=SpeculativeConfig(method))
     with caplog.at_level(logging.INFO, "forerun"):
-        startup.start_worker(replace(plan, draft=None))
+        startup.start_worker(resolve(plan.config))
     assert said in caplog.text
 
 

@@ -8,8 +8,8 @@ import pytest
 
 from engine.grammar.spec import from_choice, from_ebnf, from_json_schema, from_regex
 from engine.protocol import Finish
-from tests.support.engine import Answer, accepted, drafted
-from tests.support.grammars import random_schema
+from test_support.engine import Answer, accepted, drafted
+from test_support.grammars import random_schema
 
 SCHEMA = {
     "type": "object",

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.support.engine import Answer, Rig, Scripted, accepted, drafted
+from test_support.engine import Answer, Rig, Scripted, accepted, drafted
 
 
 @pytest.mark.parametrize(

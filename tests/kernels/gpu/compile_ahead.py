@@ -13,11 +13,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from kernels.gpu import attention, cache, matrix, products, rowwise, sampler
-from kernels.gpu.tiles import ATTENTION, PRODUCTS
-from kernels.protocol import Rows
-from kernels.sampling import SampleRow, SampleRule
-from tests.support.kernels import blank, ints, ordered_weight, random_weight
+from forerun_kernels.gpu import attention, cache, matrix, products, rowwise, sampler
+from forerun_kernels.gpu.tiles import ATTENTION, PRODUCTS
+from forerun_kernels.protocol import Rows
+from forerun_kernels.sampling import SampleRow, SampleRule
+from test_support.kernels import blank, ints, ordered_weight, random_weight
 
 HOST = torch.device("cpu")
 

@@ -7,24 +7,8 @@ import sys
 import pytest
 import torch
 
-from tests.support.models import write_tiny_model
-
-ABSENT = ["ray", "xgrammar", "pydantic", "fastapi", "psutil", "kernels.cpu", "deployments"]
+ABSENT = ["ray", "xgrammar", "llguidance", "pydantic", "fastapi", "psutil", "forerun_kernels.cpu", "deployments"]
 COMMAND = "import runpy; runpy.run_module('benchmarks.gpu', run_name='__main__')"
-GRAMMAR_BESIDE_PLAIN = """
-from engine.config import Config
-from engine.local import LocalEngine
-from engine.model.resolve import resolve
-from engine.protocol import Grammar, Request, Sampling, Stopping
-from engine.worker.startup import start_worker
-
-engine = LocalEngine(start_worker(resolve(Config(sys.argv[1], kernels="reference"))))
-stopping = Stopping(max_tokens=2, ignore_eos=True)
-grammars = {"a": Grammar("key", "{}"), "b": None}
-requests = [Request(id, (5, 6), Sampling(), stopping, grammar=grammar) for id, grammar in grammars.items()]
-for id, outputs in sorted(engine.run(requests).items()):
-    print(outputs[-1].finish.reason, outputs[-1].finish.error)
-"""
 
 
 @pytest.fixture
@@ -50,12 +34,3 @@ def test_without_a_gpu_it_says_so_in_a_sentence(run_bare):
     done = run_bare(COMMAND)
     assert done.returncode == 1
     assert done.stderr.startswith("The Triton kernels need an NVIDIA GPU")
-
-
-def test_without_xgrammar_a_grammar_fails_its_own_request(run_bare, tmp_path):
-    done = run_bare(GRAMMAR_BESIDE_PLAIN, str(write_tiny_model(tmp_path)))
-    assert done.returncode == 0, done.stderr
-    refused, served = done.stdout.splitlines()
-    assert refused.startswith("error")
-    assert "structured output needs xgrammar" in refused
-    assert served.startswith("length")

@@ -29,7 +29,7 @@ def architecture(request):
 
 
 def test_every_kernel_compiles_within_the_shared_memory(compiled, architecture, pytestconfig):
-    sources = "".join(path.read_text() for path in pytestconfig.rootpath.glob("kernels/gpu/*.py"))
+    sources = "".join(path.read_text() for path in pytestconfig.rootpath.glob("kernels/forerun_kernels/gpu/*.py"))
     assert {binary["name"] for binary in compiled[architecture]} == set(re.findall(r"@kernel.*\ndef (\w+)", sources))
     for binary in compiled[architecture]:
         assert binary["bytes"] > 0

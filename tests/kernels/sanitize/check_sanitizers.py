@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from kernels.cpu.extension import load_extension
-from tests.support.odd_shapes import check_odd_shapes
+from forerun_kernels.cpu.extension import load_extension
+from test_support.odd_shapes import check_odd_shapes
 
 OVERRUN = """
 import torch
-from kernels.cpu import CpuKernels
+from forerun_kernels.cpu import CpuKernels
 
 x = torch.ones(1, 64)
 x.untyped_storage().resize_(56 * 4)
@@ -26,7 +26,7 @@ def test_the_extension_under_test_reports_a_read_past_a_buffer(tmp_path):
     run = subprocess.run([sys.executable, "-c", OVERRUN], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert run.returncode != 0
     assert "AddressSanitizer" in run.stderr
-    assert re.search(r"#0 .* kernels/cpu/csrc/", run.stderr)
+    assert re.search(r"#0 .* kernels/forerun_kernels/cpu/csrc/", run.stderr)
 
 
 @pytest.mark.parametrize("first_seed", range(1000, 1500, 100))

@@ -1,6 +1,6 @@
 // Stands in for csrc/pages.cpp under `make sanitize`. The address sanitizer knows no bounds within mapped pages, so
 // here each matrix and each cache is a heap block of exactly its size.
-#include "../../../kernels/cpu/csrc/pages.h"
+#include "../../../kernels/forerun_kernels/cpu/csrc/pages.h"
 
 #include <cstdlib>
 #include <cstring>

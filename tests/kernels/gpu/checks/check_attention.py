@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from kernels.gpu.tiles import ATTENTION, ATTENTION_JOIN, SEGMENT
-from kernels.protocol import KernelsUnavailable, Rows
-from tests.support.kernels import FLOATS, Paged, blank, ints, same_bits
+from forerun_kernels.gpu.tiles import ATTENTION, ATTENTION_JOIN, SEGMENT
+from forerun_kernels.protocol import KernelsUnavailable, Rows
+from test_support.kernels import FLOATS, Paged, blank, ints, same_bits
 
 
 class Context:

@@ -7,10 +7,10 @@ import pytest
 
 from engine.config import Config, SpeculativeConfig
 from engine.local import LocalEngine
-from engine.model.resolve import resolve
 from engine.protocol import Request, Sampling, Stopping
+from engine.resolve import resolve
 from engine.worker.startup import start_worker
-from tests.support.models import write_tiny_model
+from test_support.models import write_tiny_model
 
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
 WIDE = {"hidden_size": 896, "intermediate_size": 2432, "num_attention_heads": 7, "num_key_value_heads": 1}
@@ -48,7 +48,7 @@ def plain(config, requests):
 
 
 def start(config, **settings):
-    return LocalEngine(start_worker(resolve(replace(config, **settings))))
+    return LocalEngine(start_worker(resolve(replace(config, **settings)), grammars=False))
 
 
 def answers(outputs):

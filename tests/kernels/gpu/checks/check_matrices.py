@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from kernels.gpu import matrix as tiled
-from kernels.gpu import products
-from tests.support.kernels import (
+from forerun_kernels.gpu import matrix as tiled
+from forerun_kernels.gpu import products
+from test_support.kernels import (
     FLOATS,
     blank,
     ints,

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support.kernels import blank, ints, same_bits, stayed_inside, strided
+from test_support.kernels import blank, ints, same_bits, stayed_inside, strided
 
 ROWS = 3
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from kernels.gpu import sampler
-from kernels.sampling import NO_TOKEN, SampleRow, SampleRule
-from tests.support.kernels import strided
+from forerun_kernels.gpu import sampler
+from forerun_kernels.sampling import NO_TOKEN, SampleRow, SampleRule
+from test_support.kernels import strided
 
 FILTERS = [
     {"temperature": 0.0, "top_k": 3},

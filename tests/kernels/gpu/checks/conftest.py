@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import Tensor
 
-from kernels.protocol import Rows
-from kernels.reference import ReferenceKernels
-from kernels.select import load_kernels
+from forerun_kernels.protocol import Rows
+from forerun_kernels.reference import ReferenceKernels
+from forerun_kernels.select import load_kernels
 
 
 class Mirrored:

@@ -1,0 +1,68 @@
+"""The results, for a terminal."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from deployments.cli.bench.summary import Figures, Gain, Percentiles, Summary
+
+ERRORS_SHOWN = 5
+
+
+def show(summaries: Sequence[Summary], console: Console) -> None:
+    speed = _table("workload", "requests", "first token, s\np50 / p99", "decoding, tok/s\np50 / p10")
+    speed.add_column("request, s\np50 / p99", justify="right")
+    speed.add_column("total\ntok/s", justify="right")
+    gains = _table("workload", "decoding\nspeed-up", "request\nspeed-up", "identical", "accepted of drafted")
+    for summary in summaries:
+        speed.add_row(Text(summary.workload), *_speed_cells(summary.served))
+        if summary.plain and summary.gain:
+            speed.add_row("  spec. off", *_speed_cells(summary.plain), style="dim")
+            gains.add_row(Text(summary.workload), *_gain_cells(summary.gain))
+    console.print(speed)
+    if gains.row_count:
+        console.print(gains)
+    errors = Counter(f"{summary.workload}: {error}" for summary in summaries for error in summary.errors)
+    for error, count in errors.most_common(ERRORS_SHOWN):
+        console.print(Text(f"{count} failed in {error}", style="red"))
+    if len(errors) > ERRORS_SHOWN:
+        console.print(f"{errors.total()} requests failed in all; --json lists every error.", style="red")
+
+
+def _table(first: str, *others: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+    table.add_column(first, overflow="fold")
+    for header in others:
+        table.add_column(header, justify="right")
+    return table
+
+
+def _speed_cells(figures: Figures) -> list[str]:
+    return [
+        str(figures.requests),
+        _spread(figures.first_token_seconds, "{0.p50:.2f} / {0.p99:.2f}"),
+        _spread(figures.decoding_rate, "{0.p50:.1f} / {0.p10:.1f}"),
+        _spread(figures.request_seconds, "{0.p50:.1f} / {0.p99:.1f}"),
+        f"{figures.throughput:.1f}",
+    ]
+
+
+def _spread(percentiles: Percentiles | None, template: str) -> str:
+    return template.format(percentiles) if percentiles else "-"
+
+
+def _gain_cells(gain: Gain) -> list[Text]:
+    speedups = [f"{ratio:.2f}×" if ratio else "-" for ratio in (gain.decoding_speedup, gain.request_speedup)]
+    acceptance = [
+        f"{proposer} {counts.accepted / counts.drafted:.0%} of {counts.drafted}"
+        for proposer, counts in gain.by_proposer.items()
+    ]
+    return [
+        *map(Text, speedups),
+        Text(f"{gain.identical} of {gain.compared}", style="" if gain.identical == gain.compared else "bold red"),
+        Text("\n".join(acceptance) or "no drafts"),
+    ]

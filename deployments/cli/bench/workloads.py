@@ -1,0 +1,138 @@
+"""What to send: the built-in workloads, or a user's file of requests."""
+
+import json
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from importlib import resources
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from deployments.cli.bench.errors import BenchError
+from deployments.settings import strict_json
+from engine.errors import StartupError
+from engine.saved import read_text
+
+Json = dict[str, Any]
+
+ARTICLES_IN_A_LONG_PROMPT = 4
+
+
+@dataclass(frozen=True)
+class Episode:
+    """A request, and the user's messages that follow each answer to it."""
+
+    body: Json
+    follow_ups: tuple[str, ...] = ()
+
+    def with_fields(self, fields: Mapping[str, Any]) -> "Episode":
+        """Set these fields of the request, and drop those that are None."""
+        return replace(self, body={key: value for key, value in {**self.body, **fields}.items() if value is not None})
+
+
+def read_requests(path: Path) -> list[Episode]:
+    """One request body a line, bare or under `body` as in OpenAI's batch files."""
+    try:
+        lines = read_text(path).split("\n")  # not `splitlines`, since JSON strings may hold U+2028 and the like
+    except StartupError as error:
+        raise BenchError(str(error)) from error
+    episodes = [_parse(line, f"{path}, line {number}") for number, line in enumerate(lines, 1) if line.strip()]
+    if not episodes:
+        raise BenchError(f"{path} holds no requests.")
+    return episodes
+
+
+def _parse(line: str, place: str) -> Episode:
+    try:
+        body = strict_json.loads(line)
+    except json.JSONDecodeError as error:
+        raise BenchError(f"{place}: not JSON at column {error.colno} ({error.msg}).") from error
+    except ValueError as error:
+        raise BenchError(f"{place}: {error}.") from error
+    if isinstance(body, dict):
+        body = body.get("body", body)
+    if not isinstance(body, dict) or (body.get("messages") is None) == (body.get("prompt") is None):
+        raise BenchError(f"{place}: a request is a JSON object with either `messages` or `prompt`.")
+    return Episode(body).with_fields({})
+
+
+def _texts(name: str) -> Json:
+    return tomllib.loads(resources.files("deployments.cli.bench").joinpath("texts", f"{name}.toml").read_text("utf-8"))
+
+
+def _ask(content: str, max_tokens: int, **fields: Any) -> Episode:
+    return Episode({"messages": [{"role": "user", "content": content}], "max_tokens": max_tokens, **fields})
+
+
+def _edit(item: Json) -> Episode:
+    listing = f"```{item['language']}\n{item['source']}```"
+    return _ask(f"{listing}\n\n{item['change']} Reply with the whole updated file and nothing else.", 768)
+
+
+def _edits() -> list[Episode]:
+    return [_edit(item) for item in _texts("edit")["files"]]
+
+
+def _predicted_edits() -> list[Episode]:
+    return [
+        _edit(item).with_fields({"prediction": {"type": "content", "content": item["source"]}})
+        for item in _texts("edit")["files"]
+    ]
+
+
+def _extractions() -> list[Episode]:
+    return [
+        _ask(
+            f"{item['text']}\n\nExtract {item['wanted']} from the text above. Reply with JSON only.",
+            384,
+            response_format={
+                "type": "json_schema",
+                "json_schema": {"name": "record", "schema": json.loads(item["schema"])},
+            },
+        )
+        for item in _texts("json")["records"]
+    ]
+
+
+def _summaries() -> list[Episode]:
+    return [_ask(f"{item['text']}\n\n{item['request']}", 192) for item in _texts("articles")["articles"]]
+
+
+def _long_prompts() -> list[Episode]:
+    articles = _texts("articles")["articles"]
+    episodes = []
+    for first in range(len(articles)):
+        chosen = (articles[first:] + articles[:first])[:ARTICLES_IN_A_LONG_PROMPT]
+        episodes.append(_ask("\n\n---\n\n".join([*(item["text"] for item in chosen), chosen[1]["question"]]), 48))
+    return episodes
+
+
+def _chats() -> list[Episode]:
+    return [_ask(question, 256) for question in _texts("chat")["questions"]]
+
+
+def _agent_episodes() -> list[Episode]:
+    texts = _texts("agent")
+    system = {"role": "system", "content": texts["system"]}
+    return [
+        Episode(
+            {"messages": [system, {"role": "user", "content": item["task"]}], "max_tokens": 128}, tuple(item["results"])
+        )
+        for item in texts["episodes"]
+    ]
+
+
+WARM_UP = _ask("Name the days of the week, and then name them backwards.", 24, temperature=0)
+
+WORKLOADS: Mapping[str, Callable[[], list[Episode]]] = MappingProxyType(
+    {
+        "edit": _edits,
+        "predicted-edit": _predicted_edits,
+        "json": _extractions,
+        "summary": _summaries,
+        "chat": _chats,
+        "agent": _agent_episodes,
+        "long": _long_prompts,
+    }
+)

@@ -1,0 +1,64 @@
+"""`forerun serve`: start or join a Ray, deploy, wait for a signal, and leave nothing behind."""
+
+import logging
+import multiprocessing
+import os
+from concurrent.futures import Future, ProcessPoolExecutor
+
+from deployments.cli.private_ray import private_environment, private_folder
+from deployments.cli.processes import (
+    bound_clean_up,
+    ending_descendants,
+    ignore_signals,
+    interrupt_on_signals,
+    wait_for_termination,
+)
+from deployments.router.http.listener import bind_port
+from deployments.settings.flags import Launch
+from deployments.settings.preparation import prepare, with_absolute_paths
+from engine.config import Config
+from engine.plan import Plan
+
+logger = logging.getLogger("forerun")
+
+
+def launch(config: Config, where: Launch) -> None:
+    """Serves until a signal arrives. SIGTERM lets the open requests finish; any other is a KeyboardInterrupt."""
+    address = where.address or os.environ.get("RAY_ADDRESS") or "local"
+    private = address == "local"
+    if private:
+        bind_port(where).close()  # an error need not wait for Ray
+    interrupt_on_signals()
+    with private_folder() as folder, ending_descendants():
+        plan = _prepare_meanwhile(with_absolute_paths(config))
+        bound_clean_up(20 if private else 90, folder)  # withdrawing from a joined cluster may take a minute
+        os.environ.update(_logging_environment(where) | (private_environment(folder) if private else {}))
+
+        from deployments.cli import cluster  # Ray reads its environment when it is imported
+
+        with cluster.private(folder) if private else cluster.joined(address):
+            interrupt_on_signals()  # Ray has put its own handler in place
+            cluster.deploy(plan, where, private)
+            print(f"forerun is ready at {where.url}", flush=True)
+            wait_for_termination()
+            logger.info("Finishing the open requests. Another signal stops at once.")
+            cluster.drain()
+            ignore_signals()
+
+
+def _prepare_meanwhile(config: Config) -> Future[Plan]:
+    """In a process of its own, beside Ray's start; torch and transformers then leave memory with it."""
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("fork"), initializer=ignore_signals)
+    plan = pool.submit(prepare, config)
+    pool.shutdown(wait=False)
+    return plan
+
+
+def _logging_environment(where: Launch) -> dict[str, str]:
+    """The terminal shows forerun's lines as they were written, and Serve's only on request."""
+    return {
+        "RAY_SERVE_LOG_TO_STDERR": "1" if where.uvicorn_log_level else "0",
+        "RAY_DISABLE_WORKER_LOG_PREFIX": "1",
+        "RAY_DEDUP_LOGS": "0",
+        "PYTHONWARNINGS": os.environ.get("PYTHONWARNINGS") or "ignore::DeprecationWarning",  # Serve trips Ray's own
+    }

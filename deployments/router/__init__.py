@@ -1,0 +1,1 @@
+"""The ingress's process: from HTTP requests to replicas, and from tokens back to replies."""

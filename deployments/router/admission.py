@@ -1,0 +1,40 @@
+"""Bounds the requests that a router holds, from their first byte to their last."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+
+
+class QueueFull(Exception):
+    """The request may be sent again later."""
+
+
+class Admission:
+    """Each of a request's choices counts as one."""
+
+    def __init__(self, capacity: Callable[[], int]) -> None:
+        self.held = 0
+        self.closed = False
+        self._capacity = capacity
+
+    @contextlib.contextmanager
+    def holding(self, count: int, beside: int = 0) -> Iterator[None]:
+        """`beside` is what the same request holds already. Raises `QueueFull`.
+
+        One that is larger than the whole queue gets in when it is the only one, or it could never be served.
+        """
+        capacity = self._capacity()
+        if count and self.held + count > capacity and (self.held > beside or capacity <= 0):
+            raise QueueFull("The queue is full, at the limit of --max-waiting-requests. Try again later.")
+        self.held += count
+        try:
+            yield
+        finally:
+            self.held -= count
+
+    async def close(self) -> bool:
+        """Returns once nothing is held, and tells whether anything was."""
+        self.closed, busy = True, self.held > 0
+        while self.held:
+            await asyncio.sleep(0.1)
+        return busy

@@ -1,0 +1,168 @@
+"""The request fields that chat and completions share."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, ModelWrapValidatorHandler, StrictBool, StrictInt, model_validator
+
+from deployments.router.dialects.schemas.base import Fields, Items, refusal
+
+MAX_CHOICES = 64
+MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 4096
+MAX_LISTED_TOKENS = 1024
+MAX_TOP_LOGPROBS = 20
+
+Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+StopString = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
+JsonSchema = dict[str, Any] | str | StrictBool
+
+
+class TextPart(Fields):
+    type: Literal["text"]
+    text: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_media(cls, data: Any) -> Any:
+        if isinstance(data, dict) and isinstance(kind := data.get("type"), str) and kind != "text":
+            raise refusal(f"Only text parts are supported, not {kind[:40]!r}", "type")
+        return data
+
+
+Text = str | Items[TextPart]
+
+
+def join_parts(text: Text, separator: str) -> str:
+    return text if isinstance(text, str) else separator.join(part.text for part in text)
+
+
+class Prediction(Fields):
+    type: Literal["content"] = "content"
+    content: Text
+
+    @cached_property
+    def text(self) -> str:
+        return join_parts(self.content, "")
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class NamedSchema(Fields):
+    name: str = ""
+    description: str = ""
+    definition: JsonSchema = Field(alias="schema")
+    strict: bool = Field(True, description="The schema is enforced either way.")
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _match_type(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise refusal("It must be given if the type is json_schema, and only then", "json_schema")
+        return self
+
+
+class StructuredOutputs(Fields):
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        "disable_additional_properties": (False,),
+        "disable_any_whitespace": (True, False),  # whitespace is always fixed, which suits both
+        "whitespace_pattern": (),
+    }
+
+    json_schema: JsonSchema | None = Field(default=None, alias="json")
+    regex: str | None = None
+    choice: Items[str] | None = None
+    grammar: str | None = None
+    json_object: bool = False
+    structural_tag: dict[str, Any] | str | None = None
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _catch_misspelling(cls, data: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        """Ignoring the only field would leave the answer free, though the client relies on its shape."""
+        options = handler(data)
+        if isinstance(data, dict) and not options.model_fields_set:
+            for name in data.keys() - cls.unsupported.keys():
+                if data[name] is not None:
+                    raise refusal("Give one of json, regex, choice, grammar, json_object and structural_tag", name)
+        return options
+
+
+class ModelRequest(Fields):
+    model: str | None = None
+
+
+class GenerationRequest(ModelRequest):
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        "allowed_token_ids": (),
+        "bad_words": ([],),
+        "best_of": (1,),
+        "guided_whitespace_pattern": (),
+        "kv_transfer_params": (),
+        "length_penalty": (1,),
+        "logits_processors": ([],),
+        "prompt_logprobs": (),
+        "return_tokens_as_token_ids": (False,),
+        "structural_tag": (),
+        "truncate_prompt_tokens": (),
+        "use_beam_search": (False,),
+    }
+
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    seed: int | None = None
+    temperature: float | None = Field(None, ge=0, le=1e6)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1, lt=2**31, description="0 and -1 keep all tokens.")
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=1e-3, le=1e3)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_LISTED_TOKENS)
+
+    min_tokens: Count = 0
+    ignore_eos: bool = False
+    stop: StopString | Annotated[Items[StopString], Field(max_length=MAX_STOPS)] = Field([])
+    stop_token_ids: Items[StrictInt] = Field([], max_length=MAX_LISTED_TOKENS)
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: JsonSchema | None = None
+    guided_regex: str | None = None
+    guided_choice: Items[str] | None = None
+    guided_grammar: str | None = None
+
+    prediction: Prediction | None = None
+    num_speculative_tokens: Count | None = Field(None, description="This request's longest draft; 0 drafts nothing.")
+    cache_salt: str = Field("", max_length=1024)
+    priority: Int32 = Field(0, description="Lower goes first.")
+    user: str = Field("", description="Accepted, and changes nothing.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count_biases_first(cls, data: Any) -> Any:
+        """pydantic would count them only after making an error for each bad one."""
+        biases = data.get("logit_bias") if isinstance(data, dict) else None
+        if isinstance(biases, dict) and len(biases) > MAX_LISTED_TOKENS:
+            raise refusal(f"It has {len(biases)} entries, and the limit is {MAX_LISTED_TOKENS}", "logit_bias")
+        return data
+
+    @model_validator(mode="after")
+    def _need_stream(self) -> Self:
+        if "stream_options" in self.model_fields_set and not self.stream:
+            raise refusal("It needs stream to be true", "stream_options")
+        return self

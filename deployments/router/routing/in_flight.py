@@ -1,0 +1,78 @@
+"""What a router remembers of one prompt, so that any replica can take it up where another left off."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from deployments.router.backend import Poisonous
+from deployments.router.routing.replica_link import Break
+from deployments.wire.messages import Submit
+from engine.protocol import Output, Request
+
+_LOSSES_TO_QUARANTINE = 2
+
+
+@dataclass
+class _Progress:
+    request: Request
+    tokens: list[int] = field(default_factory=list)
+    cached_tokens: int | None = None  # as the first replica told it
+    scores_told: int = 0  # logprobs of the prompt, which a resumed request computes again from the start
+    scores_seen: int = 0
+
+
+class InFlightRequest:
+    def __init__(self, choices: Sequence[Request]) -> None:
+        self.unfinished = {choice.id: _Progress(choice) for choice in choices}  # by this attempt's ids
+        self._began = time.monotonic()
+        self._attempt = 0
+        self._losses = 0  # since the last token
+        self._failover = False
+
+    @property
+    def resumed(self) -> bool:
+        return self._attempt > 0
+
+    def submission(self) -> Submit:
+        choices = (
+            replace(
+                progress.request,
+                id=request_id,
+                generated=tuple(progress.tokens),
+                score_prompt=progress.request.score_prompt and not progress.tokens,
+                quarantined=self._losses >= _LOSSES_TO_QUARANTINE,
+            )
+            for request_id, progress in self.unfinished.items()
+        )
+        return Submit(tuple(choices), self._failover, time.monotonic() - self._began)
+
+    def record(self, output: Output) -> Output:
+        """Returns the output as a replica that had run the request from its start would have sent it."""
+        progress = self.unfinished.pop(output.request_id) if output.finish else self.unfinished[output.request_id]
+        if output.tokens:
+            progress.tokens += output.tokens
+            self._losses = 0
+        if progress.cached_tokens is None:
+            progress.cached_tokens = min(output.cached_tokens, len(progress.request.prompt) - 1)
+        repeated = progress.scores_told - progress.scores_seen
+        progress.scores_seen += len(output.prompt_logprobs)
+        progress.scores_told = max(progress.scores_told, progress.scores_seen)
+        if not self.resumed:
+            return output
+        return output._replace(
+            request_id=progress.request.id,
+            cached_tokens=progress.cached_tokens,
+            prompt_logprobs=output.prompt_logprobs[repeated:],
+        )
+
+    def interrupted(self, reason: Break) -> None:
+        """Raises `Poisonous`."""
+        if reason is Break.LOST_ALONE:
+            raise Poisonous("Replicas keep dying on this request, the last while it ran nothing else.")
+        self._failover = reason is not Break.UNREAD
+        self._losses += reason is Break.LOST
+        self._attempt += 1
+        # New ids, since outputs of the last attempt may still be on their way from the same replica.
+        self.unfinished = {f"{each.request.id}/{self._attempt}": each for each in self.unfinished.values()}
+        for progress in self.unfinished.values():
+            progress.scores_seen = 0

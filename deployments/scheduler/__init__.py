@@ -1,0 +1,1 @@
+"""A replica's process: its loop, its links to routers and ranks, and its metrics."""

@@ -1,0 +1,156 @@
+"""A replica's Prometheus metrics, under vLLM's names."""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from deployments.wire.messages import Counts, Refusal
+from engine.drafting.registry import LABELS
+from engine.plan import Plan
+from engine.protocol import Phases, ProposerName, StepResult
+from engine.scheduling.scheduler import Events, Load
+
+_TOKEN_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 2.5, 5, 10, 40)
+_REQUEST_SECONDS = (0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640, 1280, 2560)
+
+
+class _BulkHistogram(Collector):
+    """The library's takes one observation a call, and a step has one for every token."""
+
+    def __init__(self, name: str, help: str) -> None:
+        self._name, self._help = name, help
+        self._counts = [0] * (len(_TOKEN_SECONDS) + 1)
+        self._sum = 0.0
+
+    def observe(self, seconds: float, times: int) -> None:
+        self._counts[bisect_left(_TOKEN_SECONDS, seconds)] += times
+        self._sum += seconds * times
+
+    def collect(self) -> Iterable[Metric]:
+        bounds = [*(str(float(bound)) for bound in _TOKEN_SECONDS), "+Inf"]
+        buckets = list(zip(bounds, accumulate(self._counts), strict=True))
+        return [HistogramMetricFamily(self._name, self._help, buckets=buckets, sum_value=self._sum)]
+
+
+class Metrics:
+    """`model_name` and `replica` are the same for every series, so they are added only when collecting."""
+
+    def __init__(self, plan: Plan, replica: str) -> None:
+        self._prefix = plan.config.metrics_prefix
+        self._labels = {"model_name": plan.model_names[0], "replica": replica}
+        self._registry = CollectorRegistry()
+        counter, gauge, histogram = self._counter, self._gauge, self._histogram
+
+        self._drafts = counter("spec_decode_num_drafts", "Drafts, by the proposer that began them.", "proposer")
+        self._drafted = counter("spec_decode_num_draft_tokens", "Draft tokens that were verified.", "proposer")
+        self._accepted = counter("spec_decode_num_accepted_tokens", "Draft tokens that were committed.", "proposer")
+        self._accepted_at = counter(
+            "spec_decode_num_accepted_tokens_per_pos", "The same, by place in the draft.", "proposer", "position"
+        )
+        self._speedup = gauge("spec_decode_speedup", "The estimated speed against plain decoding.")
+        self._step_seconds = counter("step_seconds", "The worker's time, by phase of a step.", "phase")
+
+        self._cache_queries = counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
+        self._cache_hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
+        self._preemptions = counter("num_preemptions", "Times that a request gave up its blocks.")
+        self._running = gauge("num_requests_running", "Requests that hold blocks.")
+        self._waiting = gauge("num_requests_waiting", "Requests in the queue.")
+        self._cache_usage = gauge("kv_cache_usage_perc", "The share of blocks that requests hold, from 0 to 1.")
+
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens, once for all the choices of a prompt.")
+        self._generated = counter("generation_tokens", "Tokens generated.")
+        self._ended = counter("request_success", "Choices that ended, by reason.", "finished_reason")
+        self._first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.")
+        self._between_tokens = _BulkHistogram(f"{self._prefix}:inter_token_latency_seconds", "Between tokens.")
+        self._registry.register(self._between_tokens)
+        self._queue_time = histogram("request_queue_time_seconds", "From arrival to the first step.")
+        self._latency = histogram("e2e_request_latency_seconds", "From arrival to the last token.")
+        self._compile_time = histogram("grammar_compile_seconds", "Compiling one grammar.")
+
+        self._failovers = counter("request_failovers", "Requests taken over from a replica that was lost.")
+        self._refused = counter("requests_refused", "Requests that a router turned away, by reason.", "reason")
+
+        gauge("replica_start_time_seconds", "When the replica became ready, in Unix time.").set_to_current_time()
+        self._speedup.set(1)
+        self._phases = [self._step_seconds.labels(phase) for phase in Phases._fields]
+        # A series that starts at zero shows its first increase in a rate.
+        for proposer in LABELS:
+            for series in (self._drafts, self._drafted, self._accepted):
+                series.labels(proposer)
+        for reason in ("stop", "length", "abort", "error"):
+            self._ended.labels(reason)
+        for reason in get_args(Refusal):
+            self._refused.labels(reason)
+
+    def step_ran(self, result: StepResult, events: Events) -> None:
+        for phase, seconds in zip(self._phases, result.seconds, strict=True):
+            phase.inc(max(seconds, 0))
+        self._speedup.set(result.speedup)
+        self._cache_queries.inc(events.cache_queries)
+        self._cache_hits.inc(events.cache_hits)
+        self._preemptions.inc(events.preemptions)
+        for seconds in events.queue_seconds:
+            self._queue_time.observe(seconds)
+
+    def drafts_verified(self, drafted_by: tuple[ProposerName, ...], accepted: int, times: int) -> None:
+        self._drafts.labels(drafted_by[0]).inc(times)
+        for proposer in set(drafted_by):
+            self._drafted.labels(proposer).inc(drafted_by.count(proposer) * times)
+        for position, proposer in enumerate(drafted_by[:accepted]):
+            self._accepted.labels(proposer).inc(times)
+            self._accepted_at.labels(proposer, position).inc(times)
+
+    def first_token(self, seconds: float, prompt_tokens: int) -> None:
+        self._first_token.observe(seconds)
+        self._prompt_tokens.inc(prompt_tokens)
+        self._generated.inc()
+
+    def later_tokens(self, count: int, seconds_each: float) -> None:
+        self._generated.inc(count)
+        self._between_tokens.observe(seconds_each, count)
+
+    def request_ended(self, reason: str, seconds: float) -> None:
+        self._ended.labels(reason).inc()
+        if reason in ("stop", "length"):
+            self._latency.observe(seconds)
+
+    def failed_over(self, requests: int) -> None:
+        self._failovers.inc(requests)
+
+    def add_router_counts(self, counts: Counts) -> None:
+        for reason, count in counts.refusals.items():
+            self._refused.labels(reason).inc(count)
+        for seconds in counts.compile_seconds:
+            self._compile_time.observe(seconds)
+
+    def total(self, counter: str) -> float:
+        """The sum of a counter's series. The name has no prefix."""
+        name = f"{self._prefix}:{counter}"
+        return sum(each.value for family in self._registry.collect() for each in family.samples if each.name == name)
+
+    def collect(self, load: Load) -> list[Metric]:
+        self._running.set(load.running)
+        self._waiting.set(load.waiting)
+        self._cache_usage.set(load.used_blocks / load.total_blocks)
+        families = list(self._registry.collect())
+        for family in families:
+            family.samples = [
+                sample._replace(labels=self._labels | sample.labels)
+                for sample in family.samples
+                if not sample.name.endswith("_created")
+            ]
+        return families
+
+    def _counter(self, name: str, help: str, *labels: str) -> Counter:
+        return Counter(f"{self._prefix}:{name}", help, labels, registry=self._registry)
+
+    def _gauge(self, name: str, help: str) -> Gauge:
+        return Gauge(f"{self._prefix}:{name}", help, registry=self._registry)
+
+    def _histogram(self, name: str, help: str) -> Histogram:
+        return Histogram(f"{self._prefix}:{name}", help, buckets=_REQUEST_SECONDS, registry=self._registry)

@@ -1,0 +1,1 @@
+"""A rank's process: its Ray actor, and what it asks Ray for."""

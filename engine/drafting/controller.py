@@ -1,0 +1,182 @@
+"""The length controller: the only place that decides how much to draft.
+
+A step is expected to commit some tokens in some time. A row, a pass of the draft model or its catching up is
+bought only if it raises the ratio of the two. A small share of time goes to probes of what looks unprofitable,
+so that a wrong estimate does not last.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from statistics import fmean
+
+from engine.drafting.cost import CostModel, Work
+from engine.drafting.draft import Draft
+
+_PROBE_SHARE = 0.003  # of the running time, for rows, and as much again for a draft model at rest
+_BASELINE_STEPS = 300  # a plain step this often, or the cost of not drafting would be a guess
+_CAUTION = 0.5  # an unsure row must pay by a margin: one that only just pays loses if the estimates are off
+_LEAST_GAIN = 0.04  # expected tokens below which a row is not worth having, however cheap it looks
+_LOOKAHEAD = 4  # draft tokens
+_LIKELY_ANSWER = 128  # tokens, where nothing better is known
+_ANSWERS_KEPT = 16
+_IDLE_GUESSING_SHARE = 0.01  # of the time, for free guesses while none of them is bought
+_LONGEST_PAUSE = 10  # steps without such guesses
+_SPEEDUP_RETENTION = 0.98
+
+
+class LengthController:
+    def __init__(self, adaptive: bool) -> None:
+        self.adaptive = adaptive
+        self.step_cost = CostModel()
+        self.model_cost = CostModel()
+        self._steps = 0
+        self._next_baseline: dict[int, int] = {}  # by the batch size's power of two
+        self._row_allowance = 0.0
+        self._model_allowance = 0.0
+        self._guessing_debt = 0.0
+        self._answer_lengths = deque([_LIKELY_ANSWER], _ANSWERS_KEPT)
+        self._plain_seconds = self._real_seconds = 0.0
+        self.begin_step([], 0, 0)
+
+    @property
+    def speedup(self) -> float:
+        """Lately, the time that plain decoding would have taken over the time taken."""
+        return self._plain_seconds / self._real_seconds if self._real_seconds else 1.0
+
+    @property
+    def has_budget(self) -> bool:
+        return self._budget > 0
+
+    @property
+    def model_rests(self) -> bool:
+        return self._model_allowance > 0
+
+    def begin_step(self, positions: Sequence[int], prompt_rows: int, budget: int) -> None:
+        """`positions` are those of the decoding requests' last tokens, whether they may draft or not."""
+        self._plain = Work.of((position, 1) for position in positions)
+        self._prompt_rows = prompt_rows
+        baseline_due = self._steps >= self._next_baseline.get(len(positions).bit_length(), 0) and not prompt_rows
+        self._budget = 0 if self.adaptive and (baseline_due or self._guessing_debt > 0) else budget
+        self._rows = len(positions) + prompt_rows
+        self._model_seconds = 0.0
+        # Prompt rows cost the same with or without drafts, so they stay out of the ratio.
+        self._tokens = float(len(positions))
+        self._seconds = self._plain_step = max(self.step_cost.seconds(self._plain), 1e-9)
+        self._model_share = self.model_cost.seconds(self._plain) / max(1, len(positions))
+
+    def buy_row(self, draft: Draft, chance: float) -> bool:
+        gain, seconds = draft.reach * chance, self._row_seconds(draft)
+        if not self.has_budget:
+            return False
+        if self.adaptive:
+            loss = max(0.0, (1 + _CAUTION * (1 - gain)) * seconds - gain / self._rate)
+            if gain < _LEAST_GAIN or loss > self._row_allowance:
+                return False
+            self._row_allowance -= loss
+        self._budget -= 1
+        self._rows += 1
+        self._tokens += gain
+        self._seconds += seconds
+        return True
+
+    def prefers_model(self, draft: Draft) -> bool:
+        """Whether to ask the draft model for the next token, rather than take the free offer or stop."""
+        if not self.has_budget:
+            return False
+        if not self.adaptive:
+            return draft.offer is None or draft.offer.chance < draft.model_rate
+        return self._model_gain(draft) > max(self._rate * self._model_share, _LEAST_GAIN)
+
+    def buy_model_pass(self, drafts: Sequence[Draft]) -> bool:
+        """For the drafts that prefer the model, which may be too few to share a pass's cost."""
+        seconds = self.model_cost.seconds(Work.of((draft.position, 1) for draft in drafts))
+        if self.adaptive and sum(map(self._model_gain, drafts)) <= self._rate * seconds:
+            return False
+        self._seconds += seconds
+        return self.has_budget
+
+    def buy_retracing(self, draft: Draft, passes: int) -> bool:
+        """Passes for this draft alone, which serve only the guesses that follow in this step."""
+        seconds = passes * self._backlog_seconds(draft, 1)
+        if self.adaptive and self._model_gain(draft) <= self._rate * (seconds + self._model_share):
+            return False
+        self._seconds += seconds
+        return True
+
+    def worth_catching_up(self, draft: Draft, backlog: int) -> bool:
+        """Whether the model will save more on the rest of the answer than reading its backlog costs."""
+        if not self.adaptive:
+            return True
+        context = draft.context
+        so_far = len(context.tokens) - len(context.request.prompt)
+        rests = [length - so_far for length in self._answer_lengths if length > so_far]
+        to_come = min(context.remaining, max(so_far, fmean(rests) if rests else _LIKELY_ANSWER))
+        return self._backlog_seconds(draft, backlog) < to_come * self._saving(draft.model_rate)
+
+    def buy_model_probe(self, draft: Draft, backlog: int) -> bool:
+        seconds = self._backlog_seconds(draft, backlog)
+        if not self.adaptive or seconds > self._model_allowance:
+            return False
+        self._model_allowance = 0.0
+        return True
+
+    def record_model_pass(self, work: Work, seconds: float) -> None:
+        self.model_cost.record(work, seconds)
+        self._model_seconds += seconds
+
+    def record_answer(self, length: int, ended_by_itself: bool) -> None:
+        self._answer_lengths.append(length if ended_by_itself else max(length, _LIKELY_ANSWER))
+
+    def end_step(self, work: Work, seconds: float, proposing: float, committed: int) -> None:
+        """`seconds` is the whole step's. `proposing` is a part of it, and includes the draft model's passes."""
+        drafted = work.rows > self._plain.rows + self._prompt_rows or self._model_seconds > 0
+        allowed = _IDLE_GUESSING_SHARE * seconds
+        # A step that pauses adds nothing to the debt. Where steps are quick, even its proposing exceeds the share.
+        debt = 0.0 if drafted else (self._guessing_debt or proposing) - allowed
+        self._guessing_debt = min(max(debt, 0.0), _LONGEST_PAUSE * allowed)
+        self.step_cost.record(work, seconds - self._model_seconds)
+        self._steps += 1
+        earned = _PROBE_SHARE * seconds
+        self._row_allowance = min(self._row_allowance + earned, seconds)
+        self._model_allowance = 0.0 if self._model_seconds else self._model_allowance + earned
+        if self._plain.rows and not self._prompt_rows:
+            if not drafted:
+                self._next_baseline[self._plain.rows.bit_length()] = self._steps + _BASELINE_STEPS
+            plain = self._plain_step * committed / self._plain.rows if drafted else seconds - proposing
+            self._plain_seconds = self._plain_seconds * _SPEEDUP_RETENTION + plain
+            self._real_seconds = self._real_seconds * _SPEEDUP_RETENTION + seconds
+
+    @property
+    def _rate(self) -> float:
+        return self._tokens / self._seconds
+
+    def _row_seconds(self, draft: Draft) -> float:
+        return self.step_cost.row_seconds(self._rows, draft.position)
+
+    def _backlog_seconds(self, draft: Draft, backlog: int) -> float:
+        return self.model_cost.seconds(Work.of([(draft.position - backlog, backlog)]))
+
+    def _model_gain(self, draft: Draft) -> float:
+        """Expected tokens from the model's guess over the free offer, counting the tokens that could follow."""
+        row = self._rate * self._row_seconds(draft)
+        further = row + self._rate * self._model_share
+        rate = draft.model_rate
+
+        def worth(chance: float) -> float:
+            reach = draft.reach * chance
+            later = sum(max(0.0, reach * rate**depth - further) for depth in range(1, _LOOKAHEAD))
+            return max(0.0, reach - row) + later
+
+        hint = draft.offer.chance if draft.offer else 0.0
+        # Where copying is likely to be right, the text is easy for the model too.
+        return worth(rate + (1 - rate) * rate * hint) - worth(hint)
+
+    def _saving(self, rate: float) -> float:
+        """Seconds saved on a token if this whole batch drafted the best fixed number of tokens at `rate`."""
+        rows, context, pairs = self._plain
+        best, tokens = self._plain_step, 1.0
+        for length in range(1, _LOOKAHEAD + 1):
+            tokens += rate**length
+            verifying = self.step_cost.seconds(Work(rows * (length + 1), context, pairs * (length + 1)))
+            best = min(best, (verifying + length * rows * self._model_share) / tokens)
+        return (self._plain_step - best) / rows

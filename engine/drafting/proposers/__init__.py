@@ -1,0 +1,1 @@
+"""The sources of drafts. `engine.drafting.registry` lists them."""

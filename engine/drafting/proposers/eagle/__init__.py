@@ -1,0 +1,1 @@
+"""Drafts from an EAGLE-3 head."""

@@ -1,6 +1,0 @@
-"""The C++ back end. The kernels are in `csrc/`, and docs/kernels.md explains them."""
-
-from kernels.cpu.backend import CpuKernels
-from kernels.cpu.extension import instruction_sets
-
-__all__ = ["CpuKernels", "instruction_sets"]

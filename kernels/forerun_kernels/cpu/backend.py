@@ -1,0 +1,184 @@
+"""`forerun_kernels.protocol.Kernels` on the C++ extension."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from forerun_kernels.cpu.arguments import address, places, view
+from forerun_kernels.cpu.extension import load_extension
+from forerun_kernels.cpu.sampler import native_row
+from forerun_kernels.cpu.shm_buffer import ShmBuffer
+from forerun_kernels.cpu.storage import CpuCache, CpuMatrix, Unpacked, code_format, float_format, own_order
+from forerun_kernels.host import HostPlatform, usable_cores
+from forerun_kernels.protocol import Quantized, Rows
+from forerun_kernels.sampling import Sampled, SampleRow
+
+
+@dataclass(frozen=True)
+class _Program:
+    """Recorded calls. They hold only addresses, so `owners` keeps the memory behind those alive."""
+
+    handle: object
+    owners: list[object] = field(default_factory=list)
+
+
+class _Recording(threading.local):
+    program: _Program | None = None
+
+
+class CpuKernels:
+    """Runs on `threads` threads, by default one for each usable core, in the fastest instruction set or in `isa`.
+
+    Raises ImportError if the extension is not built. Calls from several Python threads take turns.
+    """
+
+    device = torch.device("cpu")
+    platform = HostPlatform()
+
+    def __init__(self, threads: int | None = None, isa: str | None = None) -> None:
+        self._native = load_extension()
+        supported = self._native.instruction_sets()
+        self.isa: str = supported[0] if isa is None else isa
+        self.threads = usable_cores() if threads is None else threads
+        if self.isa not in supported:
+            raise ValueError(f"this processor runs {', '.join(supported)}, but not {isa!r}")
+        if self.threads < 1:
+            raise ValueError(f"threads must be at least 1, not {threads}")
+        self._backend = self._native.new_backend(self.isa, self.threads)
+        self._recording = _Recording()
+
+    @property
+    def description(self) -> str:
+        return f"cpu ({self.isa}, {self.threads} thread{'s' * (self.threads > 1)})"
+
+    def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> CpuMatrix:
+        source = Unpacked(weight, bias)
+        shape = source.outputs, source.columns
+        handle, nbytes = self._native.pack(self._backend, source.addresses, source.format, *shape, source.group_size)
+        if not isinstance(weight, Quantized):
+            return CpuMatrix(handle, nbytes, self.isa, *shape, quantized=False)
+        order = own_order(weight)
+        nbytes += 0 if order is None else order.nbytes
+        return CpuMatrix(handle, nbytes, self.isa, source.outputs, weight.inputs, quantized=True, order=order)
+
+    def quantize(self, matrix: CpuMatrix, bits: int, group_size: int) -> CpuMatrix:
+        if matrix.quantized:
+            raise ValueError("the matrix is quantized already")
+        codes = code_format(bits, group_size)
+        handle, nbytes = self._native.quantize(self._backend, self._handle(matrix), codes, group_size)
+        return CpuMatrix(handle, nbytes, self.isa, matrix.outputs, matrix.inputs, quantized=True)
+
+    def new_cache(self, blocks: int, block_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> CpuCache:
+        shape = blocks, block_size, kv_heads, head_dim
+        if min(shape) < 1 or head_dim % 2 or blocks * block_size >= 2**31 or kv_heads * head_dim >= 2**24:
+            raise ValueError(f"a cache cannot have {blocks} blocks of {block_size}, for {kv_heads} heads of {head_dim}")
+        handle = self._native.new_cache(self._backend, float_format(dtype), *shape)
+        return CpuCache(handle, self.isa, kv_heads * head_dim)
+
+    def embed(self, table: CpuMatrix, tokens: Tensor, out: Tensor) -> None:
+        if table.order is not None:
+            raise ValueError("a table's columns cannot have an order")
+        result = view("out", out, width=table.inputs)
+        fields = self._handle(table), address("tokens", tokens, torch.int32, result[1]), result
+        self._call(self._native.record_embed, fields, table, tokens, out)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+        _, rows, width, _ = source = view("x", x)
+        fields = source, address("weight", weight, torch.float32, width), width, eps, view("out", out, rows, width)
+        self._call(self._native.record_rms_norm, fields, x, weight, out)
+
+    def norm_heads(self, x: Tensor, weight: Tensor, eps: float) -> None:
+        _, _, width, _ = in_place = view("x", x)
+        head_dim = weight.numel()
+        if head_dim == 0 or width % head_dim:
+            raise ValueError(f"rows of {width} are not whole heads of {head_dim}")
+        fields = in_place, address("weight", weight, torch.float32, head_dim), head_dim, eps, in_place
+        self._call(self._native.record_rms_norm, fields, x, weight)
+
+    def linear(self, x: Tensor, matrix: CpuMatrix, out: Tensor, add: bool = False) -> None:
+        source = view("x", x, width=matrix.inputs)
+        order = 0 if matrix.order is None else matrix.order.data_ptr()
+        fields = source, order, self._handle(matrix), view("out", out, source[1], matrix.outputs), add
+        self._call(self._native.record_linear, fields, x, matrix, out)
+
+    def rotate(self, x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
+        _, rows, width, _ = in_place = view("x", x)
+        _, _, head_dim, _ = angles = view("cos_sin", cos_sin)
+        if head_dim == 0 or head_dim % 2 or width % head_dim:
+            raise ValueError(f"rows of {width} are not whole heads of an even size, {head_dim}")
+        fields = in_place, address("positions", positions, torch.int32, rows), angles
+        self._call(self._native.record_rotate, fields, x, positions, cos_sin)
+
+    def store(self, keys: Tensor, values: Tensor, cache: CpuCache, rows: Rows) -> None:
+        _, count, width, _ = source = view("keys", keys, width=cache.width)
+        fields = source, view("values", values, count, width), self._handle(cache), places(rows, count)
+        self._call(self._native.record_store, fields, keys, values, cache, rows)
+
+    def attend(self, queries: Tensor, cache: CpuCache, rows: Rows, out: Tensor, window: int = 0) -> None:
+        _, count, width, _ = source = view("queries", queries)
+        if width == 0 or width % cache.width:
+            raise ValueError(f"queries of {width} are not whole groups of the cache's {cache.width}")
+        if window < 0:
+            raise ValueError(f"window must be at least 0, not {window}")
+        fields = source, self._handle(cache), places(rows, count), view("out", out, count, width), window
+        self._call(self._native.record_attend, fields, queries, cache, rows, out)
+
+    def swiglu(self, gate_up: Tensor, out: Tensor) -> None:
+        _, rows, width, _ = result = view("out", out)
+        self._call(self._native.record_swiglu, (view("gate_up", gate_up, rows, 2 * width), result), gate_up, out)
+
+    def take_rows(self, x: Tensor, index: Tensor, out: Tensor) -> None:
+        _, rows, width, _ = result = view("out", out)
+        fields = view("x", x, width=width), address("index", index, torch.int32, rows), result
+        self._call(self._native.record_take_rows, fields, x, index, out)
+
+    def add_up(self, shm: ShmBuffer, partial: Tensor, total: Tensor) -> None:
+        """total += each rank's `partial`, in rank order. Raises RuntimeError past the shared buffer's deadline."""
+        _, rows, width, _ = result = view("total", total)
+        fields = shm.fields(), view("partial", partial, rows, width), result
+        self._call(self._native.record_add_up, fields, shm, partial, total)
+
+    def gather(self, shm: ShmBuffer, part: Tensor, whole: Tensor, column: int) -> None:
+        """Each rank's `part` becomes the columns of rank 0's `whole` that start at that rank's `column`."""
+        _, rows, width, _ = source = view("part", part)
+        result = view("whole", whole, rows)
+        if not 0 <= column <= result[2] - width:
+            raise ValueError(f"{width} columns from {column} on do not lie within {result[2]}")
+        self._call(self._native.record_gather, (shm.fields(), source, result, column), shm, part, whole)
+
+    def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
+        program = self._recording.program = _Program(self._native.new_program())
+        try:
+            launch()
+        finally:
+            self._recording.program = None
+        return lambda: self._native.run(self._backend, program.handle)
+
+    def sample(self, logits: Tensor, rows: Sequence[SampleRow]) -> list[Sampled]:
+        _, _, width, _ = source = view("logits", logits, len(rows))
+        results = self._native.sample(self._backend, source, *(native_row(row, width) for row in rows))
+        return [Sampled(*result) for result in results]
+
+    def read_bandwidth(self, mebibytes: int = 1024) -> float:
+        """Bytes a second at which these threads can read a buffer of this size: the ceiling for decoding."""
+        if mebibytes < 1:
+            raise ValueError(f"mebibytes must be at least 1, not {mebibytes}")
+        return self._native.read_bandwidth(self._backend, mebibytes << 20)
+
+    def _handle(self, stored: CpuMatrix | CpuCache) -> object:
+        if stored.isa != self.isa:
+            raise ValueError(f"memory laid out for {stored.isa} cannot be read by {self.isa}")
+        return stored.handle
+
+    def _call(self, record: Callable[[object, object], None], fields: tuple[object, ...], *owners: object) -> None:
+        """Run an operation, or add it to the capture. `fields` are those of its struct in csrc/operations.h."""
+        if (program := self._recording.program) is not None:
+            record(program.handle, fields)
+            program.owners.append(owners)
+        else:
+            handle = self._native.new_program()
+            record(handle, fields)
+            self._native.run(self._backend, handle)

@@ -1,0 +1,183 @@
+// What the code for one instruction set shares with the rest of the extension.
+//
+// Only data, declarations and static functions belong here. The linker keeps one copy of any other inline function,
+// and it could be the copy compiled for AVX-512.
+#pragma once
+
+#include <stdint.h>
+
+namespace forerun {
+
+using Index = int64_t;
+
+enum class Format { bfloat16, float16, float32, int8, int4 };
+
+// A float32 matrix with contiguous columns.
+struct View {
+  float* data;
+  Index rows, width, stride;
+};
+
+// Weights in panels of adjacent outputs, each stored in the order it is read, and then the bias.
+struct Matrix {
+  Format format;
+  Index outputs, inputs, group_size;
+  Index panels, panel_bytes;
+  Index planes, plane_bytes;  // streams that are read side by side, each with its part of every panel
+  Index bytes;
+  char* data;
+};
+
+// Row-major weights. Only quantized ones have scales and zeros.
+struct Unpacked {
+  const void* weights;
+  const uint16_t* scales;
+  const uint8_t* zeros;
+  const float* bias;
+};
+
+struct Cache {
+  Format format;
+  Index blocks, block_size, heads, head_dim;
+  char* data;
+};
+
+struct Rows {
+  const int32_t* positions;
+  const int32_t* sequences;
+  const int32_t* tables;
+  Index table_count, table_width;
+};
+
+struct Embed {
+  Matrix table;
+  const int32_t* tokens;
+  View out;
+};
+
+// A row is one or more runs of `width`, each normalized by itself.
+struct RmsNorm {
+  View x;
+  const float* weight;
+  Index width;
+  float eps;
+  View out;
+};
+
+struct Linear {
+  View x;
+  const int32_t* order;  // the column of x that each of the matrix's inputs takes, or null for its own
+  Matrix matrix;
+  View out;
+  int add;
+};
+
+struct Rotate {
+  View x;
+  const int32_t* positions;
+  View cos_sin;
+};
+
+struct Store {
+  View keys, values;
+  Cache cache;
+  Rows rows;
+};
+
+struct Attend {
+  View queries;
+  Cache cache;
+  Rows rows;
+  View out;
+  Index window;
+};
+
+struct Swiglu {
+  View gate_up, out;
+};
+
+struct TakeRows {
+  View x;
+  const int32_t* index;
+  View out;
+};
+
+// Steps 1 to 3 of the sampler's definition. Any pointer may be null.
+struct Adjustments {
+  Index vocab;
+  const float* bias;
+  const int32_t* history;
+  const int32_t* mask;
+  float repetition_penalty, presence_penalty, frequency_penalty;
+};
+
+// The tokens from `begin` to `end` in a race for the best noisy score.
+struct Heat {
+  const float* logits;
+  Index begin, end;
+  float floor, largest, temperature;
+  uint64_t key;
+  float bar;
+};
+
+class Threads {
+ public:
+  using Task = void (*)(const void* context, Index task, int thread);
+
+  virtual void run(Index tasks, Task task, const void* context) = 0;
+  // Both kinds of scratch memory are aligned to a cache line, and last until the next request for that kind.
+  virtual char* shared_scratch(Index bytes) = 0;
+  virtual void reserve_own_scratch(Index bytes) = 0;
+  virtual char* own_scratch(int thread) = 0;
+
+ protected:
+  ~Threads() = default;
+};
+
+// Calls body(task, thread) for every task.
+template <class Body>
+static void in_parallel(Threads& threads, Index tasks, const Body& body) {
+  auto call = [](const void* context, Index task, int thread) { (*static_cast<const Body*>(context))(task, thread); };
+  threads.run(tasks, call, &body);
+}
+
+struct KernelSet {
+  Matrix (*lay_out)(Format, Index outputs, Index inputs, Index group_size);
+  void (*pack)(const Unpacked&, const Matrix&, Threads&);
+  void (*quantize)(const Matrix& source, const Matrix& target, Threads&);
+  Index (*cache_bytes)(const Cache&);
+
+  void (*embed)(const Embed&, Threads&);
+  void (*rms_norm)(const RmsNorm&, Threads&);
+  void (*linear)(const Linear&, Threads&);
+  void (*rotate)(const Rotate&, Threads&);
+  void (*store)(const Store&, Threads&);
+  void (*attend)(const Attend&, Threads&);
+  void (*swiglu)(const Swiglu&, Threads&);
+  void (*take_rows)(const TakeRows&, Threads&);
+
+  float (*largest)(const float* logits, Index count);
+  void (*adjust)(const float* logits, const Adjustments&, float* out);
+  void (*class_maxima)(const float* logits, Index count, Index classes, float* out);
+  double (*mass)(const float* logits, Index count, float floor, float largest, float sharpness);
+  Index (*collect)(const float* logits, Index count, float floor, int32_t* tokens);
+  Index (*contenders)(const Heat&, int32_t* tokens);
+
+  void (*read)(const char* data, Index bytes, int streams, Threads&);
+};
+
+extern const KernelSet avx512_bf16_kernels, avx2_kernels, portable_kernels;
+
+// SplitMix64, as in kernels/forerun_kernels/sampling.py.
+constexpr uint64_t kGolden = 0x9E3779B97F4A7C15;
+
+// The 32 random bits of a token, or of a vector of tokens.
+template <class Word>
+static inline Word noise_bits(uint64_t key, Word token) {
+  Word word = key + kGolden * (token + 1);
+  word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9;
+  word = (word ^ word >> 27) * 0x94D049BB133111EB;
+  return (word ^ word >> 31) >> 32;
+}
+
+}  // namespace forerun

@@ -1,0 +1,20 @@
+// Recorded kernel calls, run one after another.
+#pragma once
+
+#include <variant>
+#include <vector>
+
+#include "shm_buffer.h"
+#include "operations.h"
+#include "pool.h"
+
+namespace forerun {
+
+using Operation = std::variant<Embed, RmsNorm, Linear, Rotate, Store, Attend, Swiglu, TakeRows, AddUp, Gather>;
+using Program = std::vector<Operation>;
+
+// Python has checked the shapes. What index buffers hold can change between runs, so it is checked here, and a bad
+// index throws std::out_of_range before its operation starts.
+void run(const Program& program, const KernelSet& kernels, Pool& pool);
+
+}  // namespace forerun

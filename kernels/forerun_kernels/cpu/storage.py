@@ -1,0 +1,85 @@
+"""Packed matrices and KV caches. Their memory belongs to the extension, and is freed with their handle."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from forerun_kernels.cpu.arguments import address, matrix_shape
+from forerun_kernels.protocol import Quantized
+
+# In the order of `Format` in csrc/operations.h.
+_FLOAT_FORMATS = (torch.bfloat16, torch.float16, torch.float32)
+_CODE_FORMATS = (8, 4)
+
+
+@dataclass(frozen=True)
+class CpuMatrix:
+    handle: object
+    nbytes: int
+    isa: str  # each instruction set has its own layout
+    outputs: int
+    inputs: int
+    quantized: bool
+    order: Tensor | None = None  # as in `Quantized`
+
+
+@dataclass(frozen=True)
+class CpuCache:
+    handle: object
+    isa: str
+    width: int  # kv_heads * head_dim
+
+
+def float_format(dtype: torch.dtype) -> int:
+    if dtype not in _FLOAT_FORMATS:
+        raise ValueError(f"weights and caches are bfloat16, float16 or float32, not {dtype}")
+    return _FLOAT_FORMATS.index(dtype)
+
+
+def code_format(bits: int, group_size: int) -> int:
+    if bits not in _CODE_FORMATS:
+        raise ValueError(f"quantized weights have 4 or 8 bits, not {bits}")
+    if not 0 < group_size < 2**31 or group_size % 32:
+        raise ValueError(f"group_size must be a positive multiple of 32, not {group_size}")
+    return len(_FLOAT_FORMATS) + _CODE_FORMATS.index(bits)
+
+
+def own_order(weight: Quantized) -> Tensor | None:
+    """A checked copy, so that nothing can change it afterwards."""
+    if weight.order is None:
+        return None
+    order = weight.order.clone(memory_format=torch.contiguous_format)
+    address("order", order, torch.int32, weight.codes.shape[1])
+    if order.min() < 0:
+        raise ValueError("order names a negative input")
+    return order
+
+
+class Unpacked:
+    """Contiguous weights and their bias, kept alive while the extension packs them."""
+
+    def __init__(self, weight: Tensor | Quantized, bias: Tensor | None) -> None:
+        self._tensors: list[Tensor] = []
+        self.outputs, self.columns = matrix_shape("weight", weight.codes if isinstance(weight, Quantized) else weight)
+        if self.outputs == 0 or self.columns == 0:
+            raise ValueError("weight is empty")
+        if isinstance(weight, Quantized):
+            self.format, self.group_size = code_format(weight.bits, weight.group_size), weight.group_size
+            parts = self._quantized_parts(weight)
+        else:
+            self.format, self.group_size = float_format(weight.dtype), 0
+            parts = self._hold("weight", weight, weight.dtype, self.columns), 0, 0
+        self.addresses = *parts, 0 if bias is None else self._hold("bias", bias.float(), torch.float32)
+
+    def _quantized_parts(self, weight: Quantized) -> tuple[int, int, int]:
+        codes = self._hold("codes", weight.codes, torch.uint8, self.columns)
+        if int(weight.codes.max()) >> weight.bits:
+            raise ValueError(f"codes do not fit in {weight.bits} bits")
+        groups = -(-self.columns // weight.group_size)
+        scales = self._hold("scales", weight.scales, torch.float16, groups)
+        return codes, scales, self._hold("zeros", weight.zeros, torch.uint8, groups)
+
+    def _hold(self, name: str, tensor: Tensor, dtype: torch.dtype, *width: int) -> int:
+        self._tensors.append(tensor.contiguous())
+        return address(name, self._tensors[-1], dtype, self.outputs, *width)

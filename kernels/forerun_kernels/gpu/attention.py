@@ -1,0 +1,133 @@
+"""One paged attention for prompt, decode and verify rows.
+
+A context is cut into segments at fixed positions, and the segments are dealt in turn to a fixed number of lanes.
+Each lane keeps a running softmax over its keys, and a second kernel joins the lanes. The grid only shares this
+work out, so it depends on no context's length, and one CUDA graph serves them all.
+
+Neighbouring rows of a sequence share a tile, each in the place that its position fixes. The first of them that
+is in the batch does the tile's work.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from forerun_kernels.gpu.arithmetic import add_product, narrow
+from forerun_kernels.gpu.cache import VECTOR, PagedCache, slots
+from forerun_kernels.gpu.launching import kernel, launch, tiles_over
+from forerun_kernels.gpu.tiles import ATTENTION_JOIN, ATTENTION_PROGRAMS, SEGMENT
+from forerun_kernels.protocol import Rows
+
+_LANES = tl.constexpr(ATTENTION_JOIN.rows)
+_SEGMENT = tl.constexpr(SEGMENT)
+_ROUND = tl.constexpr(ATTENTION_JOIN.rows * SEGMENT)
+_LOWEST = tl.constexpr(-3e38)  # finite, so that a lane with nothing to see yet computes no inf - inf
+
+
+def attend(queries: Tensor, cache: PagedCache, rows: Rows, out: Tensor, window: int = 0) -> None:
+    _, block_size, kv_heads, head_dim = cache.keys.shape
+    count, heads, tile = len(queries), queries.shape[1] // head_dim, cache.tile
+    group = heads // kv_heads
+    tile_heads = next(size for size in range(min(group, tile.rows), 0, -1) if group % size == 0)
+    longest = rows.block_tables.shape[1] * block_size
+    lanes = min(_LANES.value, tiles_over(longest, SEGMENT))
+    partial = queries.new_empty(count, heads, lanes, head_dim), queries.new_empty(count, heads, lanes, 2)
+
+    grid = count, heads // tile_heads, max(1, min(lanes, ATTENTION_PROGRAMS * tile_heads // (count * heads)))
+    operands = queries, queries.stride(0), head_dim**-0.5, cache.keys, cache.values
+    places = *rows, rows.block_tables.stride(0), block_size, min(window or longest, longest)
+    sizes = lanes, kv_heads, group, tile_heads, head_dim // VECTOR.value
+    launch(_attend, grid, tile, *operands, *places, *partial, *sizes, tile.rows, tile.columns, tile.depth)
+    ending = rows.positions, out, out.stride(0), lanes, head_dim, ATTENTION_JOIN.columns
+    launch(_join_lanes, (count, heads), ATTENTION_JOIN, *partial, *ending)
+
+
+@kernel("keys", "values", "sums")
+def _attend(
+    queries: tl.tensor, stride: tl.int32, scale: tl.float32, keys: tl.tensor, values: tl.tensor,
+    positions: tl.tensor, sequences: tl.tensor, tables: tl.tensor, table_stride: tl.int32, block_size: tl.int32,
+    window: tl.int32, sums: tl.tensor, weights: tl.tensor,
+    lanes: tl.int32, kv_heads: tl.int32, group: tl.int32, tile_heads: tl.int32, vectors: tl.int32,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """sums: [rows, heads, lanes, head_dim]. weights: [rows, heads, lanes, 2], the top score and the total weight."""
+    first, first_head = tl.program_id(0), tl.program_id(1) * tile_heads
+    sequence, first_position = tl.load(sequences + first), tl.load(positions + first)
+    tile_rows = ROWS // tile_heads
+    place = first_position % tile_rows
+    if (place == 0) | (tl.load(sequences + first - 1, first > 0, -1) != sequence):
+        ahead = tl.arange(0, ROWS) // tile_heads - place
+        row, head = (first + ahead).to(tl.int64), first_head + tl.arange(0, ROWS) % tile_heads
+        present = (ahead >= 0) & (ahead + place < tile_rows) & (row < tl.num_programs(0))
+        present &= tl.load(sequences + row, present, -1) == sequence
+        position = tl.where(present, first_position + ahead, -1)
+        begin, end = tl.maximum(first_position + 1 - window, 0), tl.max(position, 0) + 1
+
+        head_dim, at = vectors * VECTOR, tl.arange(0, DEPTH)[None, :]
+        inside = present[:, None] & (at < head_dim)
+        query = tl.load(queries + (row * stride + head * head_dim)[:, None] + at, inside, 0.0)
+        query = narrow(query, keys.dtype.element_ty)
+        table, offset = tables + sequence.to(tl.int64) * table_stride, first_head // group * head_dim
+        for lane in range(tl.program_id(2), tl.minimum(lanes, (end + _SEGMENT - 1) // _SEGMENT), tl.num_programs(2)):
+            total, top, weight = _run_lane(
+                query, position, scale, keys + offset, values + offset, table, block_size, kv_heads * head_dim,
+                head_dim, lane, window, begin, end, ROWS, COLUMNS, DEPTH,
+            )  # fmt: skip
+            index = (row * kv_heads * group + head) * lanes + lane
+            tl.store(sums + index[:, None] * head_dim + at, total, inside)
+            tl.store(weights + 2 * index, top, present)
+            tl.store(weights + 2 * index + 1, weight, present)
+
+
+@triton.jit
+def _run_lane(
+    query: tl.tensor, position: tl.tensor, scale: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    table: tl.tensor, block_size: tl.tensor, slot_stride: tl.tensor, head_dim: tl.tensor, lane: tl.tensor,
+    window: tl.tensor, begin: tl.tensor, end: tl.tensor,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """A running softmax over the lane's keys from `begin` to `end`.
+
+    Keys that a row cannot see leave its bits as they are, and a key's place in its tile does not depend on `begin`.
+    """
+    at = tl.arange(0, DEPTH)[None, :]
+    total = tl.zeros((ROWS, DEPTH), tl.float32)
+    top = tl.full((ROWS,), _LOWEST, tl.float32)
+    weight = tl.zeros((ROWS,), tl.float32)
+    for done in range(_keys_before(begin, lane) // COLUMNS * COLUMNS, _keys_before(end, lane), COLUMNS):
+        in_lane = done + tl.arange(0, COLUMNS)
+        key_position = in_lane // _SEGMENT * _ROUND + lane * _SEGMENT + in_lane % _SEGMENT
+        stored = (key_position >= begin) & (key_position < end)
+        place = slots(table, key_position, block_size, stored)[:, None] * slot_stride + at
+        inside = stored[:, None] & (at < head_dim)
+        key, value = tl.load(keys + place, inside, 0.0), tl.load(values + place, inside, 0.0)
+        scores = add_product(tl.zeros((ROWS, COLUMNS), tl.float32), query, tl.trans(key)) * scale
+        age = position[:, None] - key_position[None, :]
+        scores = tl.where((age >= 0) & (age < window), scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        fade, shares = tl.exp(top - new_top), tl.exp(scores - new_top[:, None])
+        total = add_product(total * fade[:, None], narrow(shares, keys.dtype.element_ty), value)
+        weight = weight * fade + tl.sum(shares, 1)
+        top = new_top
+    return total, top, weight
+
+
+@triton.jit
+def _keys_before(position: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    return position // _ROUND * _SEGMENT + tl.minimum(tl.maximum(position % _ROUND - lane * _SEGMENT, 0), _SEGMENT)
+
+
+@kernel()
+def _join_lanes(
+    sums: tl.tensor, weights: tl.tensor, positions: tl.tensor, out: tl.tensor, stride: tl.int32,
+    lanes: tl.int32, head_dim: tl.int32, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    lane, at = tl.arange(0, _LANES), tl.arange(0, COLUMNS)
+    used = lane * _SEGMENT <= tl.load(positions + row)
+    index = (row * tl.num_programs(1) + head) * lanes + lane
+    tops = tl.load(weights + 2 * index, used, float("-inf"))
+    fade = tl.exp(tops - tl.max(tops, 0))
+    weight = tl.sum(tl.load(weights + 2 * index + 1, used, 0.0) * fade, 0)
+    parts = tl.load(sums + index[:, None] * head_dim + at[None, :], used[:, None] & (at < head_dim)[None, :], 0.0)
+    tl.store(out + row * stride + head * head_dim + at, tl.sum(parts * fade[:, None], 0) / weight, at < head_dim)

@@ -1,0 +1,106 @@
+"""The kernels, one row at a time wherever a sum is involved."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from forerun_kernels.host import HostPlatform
+from forerun_kernels.protocol import Quantized, Rows
+from forerun_kernels.reference.arithmetic import exp, softmax, total
+from forerun_kernels.reference.matrix import PlainMatrix, quantize
+from forerun_kernels.reference.sampler import sample_row
+from forerun_kernels.sampling import Sampled, SampleRow
+
+
+class PlainCache(NamedTuple):
+    """keys, values: [blocks, block_size, kv_heads, head_dim]."""
+
+    keys: Tensor
+    values: Tensor
+
+
+class ReferenceKernels:
+    """`forerun_kernels.protocol.Kernels` in float32, with no rounding of activations."""
+
+    device = torch.device("cpu")
+    platform = HostPlatform()
+    description = "reference (slow, for tests)"
+
+    def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> PlainMatrix:
+        weight = copy.deepcopy(weight) if isinstance(weight, Quantized) else weight.clone()
+        return PlainMatrix(weight, None if bias is None else bias.to(torch.float32, copy=True))
+
+    def quantize(self, matrix: PlainMatrix, bits: int, group_size: int) -> PlainMatrix:
+        return PlainMatrix(quantize(matrix.widened(), bits, group_size), matrix.bias)
+
+    def new_cache(self, blocks: int, block_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> PlainCache:
+        # NaN, so that reading a slot that was never written cannot pass unnoticed.
+        keys = torch.full((blocks, block_size, kv_heads, head_dim), torch.nan, dtype=dtype)
+        return PlainCache(keys, keys.clone())
+
+    def embed(self, table: PlainMatrix, tokens: Tensor, out: Tensor) -> None:
+        out.copy_(table.widened()[tokens])
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+        values = x.numpy()
+        mean_square = total((values * values).T) / values.shape[1]
+        out.numpy()[:] = values / np.sqrt(mean_square + eps)[:, None] * weight.numpy()
+
+    def norm_heads(self, x: Tensor, weight: Tensor, eps: float) -> None:
+        for head in x.split(len(weight), dim=1):
+            self.rms_norm(head, weight, eps, head)
+
+    def linear(self, x: Tensor, matrix: PlainMatrix, out: Tensor, add: bool = False) -> None:
+        weight = np.ascontiguousarray(matrix.widened().numpy().T)
+        for row, result in zip(x.numpy(), out.numpy(), strict=True):
+            product = total(row[:, None] * weight)
+            if matrix.bias is not None:
+                product += matrix.bias.numpy()
+            result[:] = result + product if add else product
+
+    def rotate(self, x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
+        half = cos_sin.shape[1] // 2
+        angles = cos_sin.numpy()[positions.numpy(), None]
+        cos, sin = angles[..., :half], angles[..., half:]
+        heads = x.unflatten(1, (-1, 2 * half)).numpy()
+        first, second = heads[..., :half], heads[..., half:]
+        first[:], second[:] = first * cos - second * sin, second * cos + first * sin
+
+    def store(self, keys: Tensor, values: Tensor, cache: PlainCache, rows: Rows) -> None:
+        block_size = cache.keys.shape[1]
+        slots = rows.block_tables[rows.sequences, rows.positions // block_size], rows.positions % block_size
+        for new, stored in zip((keys, values), cache, strict=True):
+            stored[slots] = new.unflatten(1, stored.shape[2:]).to(stored.dtype)
+
+    def attend(self, queries: Tensor, cache: PlainCache, rows: Rows, out: Tensor, window: int = 0) -> None:
+        _, block_size, kv_heads, head_dim = cache.keys.shape
+        grouped = queries.unflatten(1, (kv_heads, -1, head_dim)).numpy()
+        for row, (position, sequence) in enumerate(zip(rows.positions.tolist(), rows.sequences.tolist(), strict=True)):
+            blocks = rows.block_tables[sequence, : position // block_size + 1]
+            seen = slice(max(0, position + 1 - window) if window else 0, position + 1)
+            # [context, kv_heads, 1, head_dim], against a query of [kv_heads, heads a group, head_dim].
+            keys, values = (
+                stored.index_select(0, blocks).float().numpy().reshape(-1, kv_heads, 1, head_dim)[seen]
+                for stored in cache
+            )
+            scores = total((keys * grouped[row]).transpose(3, 0, 1, 2)) * head_dim**-0.5
+            out.numpy()[row] = total(softmax(scores)[..., None] * values).ravel()
+
+    def swiglu(self, gate_up: Tensor, out: Tensor) -> None:
+        gate, up = (half.numpy() for half in gate_up.chunk(2, dim=1))
+        decay = exp(-np.abs(gate))
+        sigmoid = np.where(gate < 0, decay, 1) / (1 + decay)
+        out.numpy()[:] = gate * sigmoid * up
+
+    def take_rows(self, x: Tensor, index: Tensor, out: Tensor) -> None:
+        out.copy_(x[index])
+
+    def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
+        return launch
+
+    def sample(self, logits: Tensor, rows: Sequence[SampleRow]) -> list[Sampled]:
+        return [sample_row(raw, row) for raw, row in zip(logits.numpy(), rows, strict=True)]

@@ -1,5 +1,0 @@
-"""The back end for NVIDIA GPUs, in Triton. With TRITON_INTERPRET=1 set from the start, it runs on the CPU."""
-
-from kernels.gpu.backend import TritonKernels
-
-__all__ = ["TritonKernels"]

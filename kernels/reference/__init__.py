@@ -1,5 +1,0 @@
-"""The back end that defines the others: slow, plain and batch-invariant."""
-
-from kernels.reference.backend import ReferenceKernels
-
-__all__ = ["ReferenceKernels"]

@@ -1,0 +1,14 @@
+"""The back ends that this machine can run. A new one joins every kernel test by joining `NAMES`."""
+
+from functools import cache
+
+from forerun_kernels.cpu import CpuKernels, instruction_sets
+from forerun_kernels.reference import ReferenceKernels
+
+CPU_NAMES = instruction_sets()
+NAMES = ("reference", *CPU_NAMES)
+
+
+@cache
+def back_end(name, threads=2):
+    return ReferenceKernels() if name == "reference" else CpuKernels(threads, isa=name)

@@ -1,0 +1,99 @@
+"""Inputs for the kernels, and calls that return their results."""
+
+from dataclasses import replace
+
+import torch
+
+from forerun_kernels.protocol import Quantized, Rows
+
+FLOATS = [torch.bfloat16, torch.float16, torch.float32]
+FORMATS = [*FLOATS, (8, 64), (8, 128), (4, 32), (4, 96)]
+
+
+def ints(values):
+    return torch.as_tensor(values, dtype=torch.int32)
+
+
+def strided(values):
+    """A copy that is a column slice of a wider buffer of NaNs."""
+    buffer = torch.full((len(values), values.shape[1] + 5), torch.nan)
+    buffer[:, 3:-2] = values
+    return buffer[:, 3:-2]
+
+
+def blank(rows, width):
+    return strided(torch.full((rows, width), torch.nan))
+
+
+def stayed_inside(tensor):
+    """Whether the buffer round a `strided` tensor is untouched."""
+    return bool(tensor._base[:, :3].isnan().all() and tensor._base[:, -2:].isnan().all())
+
+
+def same_bits(first, second):
+    return torch.equal(first.contiguous().view(torch.int32), second.contiguous().view(torch.int32))
+
+
+def random_weight(outputs, inputs, form):
+    """A weight for `pack`, in a dtype or as (bits, group size), and the values that it stands for."""
+    if isinstance(form, torch.dtype):
+        weight = (torch.randn(outputs, inputs) * inputs**-0.5).to(form)
+        return weight, weight.double()
+    bits, group_size = form
+    groups = -(-inputs // group_size)
+    codes = torch.randint(2**bits, (outputs, inputs), dtype=torch.uint8)
+    zeros = torch.randint(2**bits, (outputs, groups), dtype=torch.uint8)
+    scales = ((torch.rand(outputs, groups) + 0.5) * inputs**-0.5 / 2**bits).half()
+    group = torch.arange(inputs) // group_size
+    values = (codes.double() - zeros[:, group]) * scales[:, group]
+    return Quantized(codes, scales, zeros, bits, group_size), values
+
+
+def ordered_weight(outputs, inputs, form):
+    """The same for a quantized weight whose columns are shuffled, and padded here and there with zero weights."""
+    weight, columns = random_weight(outputs, inputs + 9, form)
+    places = torch.randperm(inputs + 9)
+    padding, order = places >= inputs, places % inputs
+    weight.codes[:, padding] = weight.zeros[:, padding.nonzero()[:, 0] // weight.group_size]
+    return replace(weight, order=order.int()), columns[:, places.argsort()[:inputs]]
+
+
+def linear(kernels, x, matrix):
+    out = blank(len(x), matrix.outputs)
+    kernels.linear(x, matrix, out)
+    return out
+
+
+def unpacked(kernels, matrix):
+    out = blank(matrix.outputs, matrix.inputs)
+    kernels.embed(matrix, ints(range(matrix.outputs)), out)
+    assert stayed_inside(out)
+    return out
+
+
+class Paged:
+    """Sequences of keys and values in shuffled blocks of a cache whose every other slot holds NaN."""
+
+    def __init__(self, kernels, keys, values, block_size, kv_heads, dtype):
+        self.kernels = kernels
+        width, per_sequence = keys[0].shape[1], max(map(len, keys)) // block_size + 2
+        blocks = per_sequence * len(keys)
+        self.cache = kernels.new_cache(blocks, block_size, kv_heads, width // kv_heads, dtype)
+        self.tables = ints(torch.randperm(blocks).view(len(keys), -1))
+        slots = per_sequence * block_size
+        for sequence, pair in enumerate(zip(keys, values, strict=True)):
+            kernels.store(blank(slots, width), blank(slots, width), self.cache, self.rows([(sequence, 0, slots)]))
+            kernels.store(*map(strided, pair), self.cache, self.rows([(sequence, 0, len(pair[0]))]))
+            self.tables[sequence, -(-len(pair[0]) // block_size) :] = 2**30
+
+    def rows(self, spans):
+        places = [(position, sequence) for sequence, start, end in spans for position in range(start, end)]
+        return Rows(*map(ints, zip(*places, strict=True)), self.tables)
+
+    def attend(self, queries, spans, window=0):
+        """Attention for each (sequence, start, end), where queries[sequence] has a row for each position."""
+        batch = strided(torch.cat([queries[sequence][start:end] for sequence, start, end in spans]))
+        out = blank(*batch.shape)
+        self.kernels.attend(batch, self.cache, self.rows(spans), out, window)
+        assert stayed_inside(out)
+        return out

@@ -1,0 +1,100 @@
+"""Every kernel at drawn shapes, against the reference. No buffer has a byte to spare, so sanitizers see overruns."""
+
+import random
+from functools import partial
+
+import numpy as np
+import torch
+
+from forerun_kernels.protocol import Rows
+from forerun_kernels.reference import ReferenceKernels
+from forerun_kernels.sampling import SampleRow, SampleRule
+from test_support.kernels import FLOATS, FORMATS, ints, ordered_weight, random_weight
+
+
+def check_odd_shapes(kernels, seed):
+    matrices = partial(_matrices, fixed_point=getattr(kernels, "isa", None) == "avx2")
+    for calls, tolerance in (matrices, 1e-3), (_rounding, 0.3), (_rowwise, 1e-4), (_attention, 1e-4), (_sampler, 1e-4):
+        results = []
+        for each in kernels, ReferenceKernels():
+            torch.manual_seed(seed)
+            results.append(list(calls(each, random.Random(seed))))
+        torch.testing.assert_close(*results, rtol=1e-5, atol=tolerance)
+
+
+def _size(rng, most):
+    """Often beside a multiple of the vectors' and tiles' sizes."""
+    beside = rng.choice([4, 8, 16, 24, 32, 64, 128]) * rng.randint(1, 3) + rng.choice([-1, 0, 1])
+    return rng.choice([rng.randint(1, 3), rng.randint(1, most), min(beside, most)])
+
+
+def _matrices(kernels, rng, fixed_point):
+    rows, outputs, inputs, form = _size(rng, 40), _size(rng, 100), _size(rng, 400), rng.choice(FORMATS)
+    ordered = form not in FLOATS and rng.random() < 0.3
+    weight, _ = (ordered_weight if ordered else random_weight)(outputs, inputs, form)
+    matrix = kernels.pack(weight, rng.choice([None, torch.randn(outputs)]))
+    out = torch.randn(rows, outputs)
+    kernels.linear(torch.randint(2, (rows, inputs)) * 254.0 - 127, matrix, out, add=rng.random() < 0.5)  # no rounding
+    yield out / 127 if fixed_point and form == torch.bfloat16 else out  # that error grows with the inputs' size
+    if not ordered:
+        yield _embedded(kernels, matrix, [outputs - 1, *rng.choices(range(outputs), k=rows - 1)])
+
+
+def _rounding(kernels, rng):
+    weight = (torch.rand(_size(rng, 100), _size(rng, 400)) * 2 - 1).to(rng.choice(FLOATS))
+    matrix = kernels.quantize(kernels.pack(weight), rng.choice([4, 8]), rng.choice([32, 64, 128]))
+    yield _embedded(kernels, matrix, range(len(weight)))
+
+
+def _embedded(kernels, matrix, tokens):
+    out = torch.empty(len(tokens), matrix.inputs)
+    kernels.embed(matrix, ints(tokens), out)
+    return out
+
+
+def _rowwise(kernels, rng):
+    rows, heads, head_dim, width = _size(rng, 20), _size(rng, 5), 2 * _size(rng, 50), _size(rng, 300)
+    normed, gated, taken = (torch.empty(rows, width) for _ in range(3))
+    index, turned = ints(torch.randint(3, (rows,))), torch.randn(rows, heads * head_dim)
+    kernels.rms_norm(torch.randn(rows, width), torch.randn(width), 1e-5, normed)
+    kernels.swiglu(torch.randn(rows, 2 * width), gated)
+    kernels.take_rows(torch.randn(3, width), index, taken)
+    kernels.norm_heads(turned, torch.randn(head_dim), 1e-5)
+    kernels.rotate(turned, index, torch.randn(3, head_dim))
+    return normed, gated, taken, turned
+
+
+def _attention(kernels, rng):
+    """The sequence ends in the cache's last block, and in its table's last entry."""
+    length, block_size, kv_heads, head_dim = _size(rng, 300), _size(rng, 50), _size(rng, 3), 2 * _size(rng, 65)
+    blocks, count = -(-length // block_size), _size(rng, 20)
+    cache = kernels.new_cache(blocks, block_size, kv_heads, head_dim, rng.choice(FLOATS))
+    table = ints([[*rng.sample(range(blocks - 1), blocks - 1), blocks - 1]])
+
+    def rows(positions):
+        return Rows(ints(positions), ints([0] * len(positions)), table)
+
+    keys, values = (torch.randn(length, kv_heads * head_dim) for _ in range(2))
+    kernels.store(keys, values, cache, rows(range(length)))
+    last = range(length)[-count:]
+    queries = torch.randn(len(last), _size(rng, 7) * kv_heads * head_dim)
+    out = torch.empty_like(queries)
+    kernels.attend(queries, cache, rows(last), out, rng.choice([0, _size(rng, 300)]))
+    yield out
+
+
+def _sampler(kernels, rng):
+    vocab = _size(rng, 700)
+    rule = SampleRule(
+        vocab,
+        temperature=rng.choice([0, 0.8]),
+        top_k=rng.choice([0, 3, vocab]),
+        top_p=rng.choice([1, 0.9]),
+        repetition_penalty=1.2,
+        bias=torch.randn(vocab).numpy(),
+        history=ints(torch.randint(3, (vocab,))).numpy(),
+    )
+    mask = rng.choice([None, np.full(-(-vocab // 32), 0x55555555, np.int32)])
+    rows = [SampleRow(rule, position, pending=[vocab - 1], mask=mask, logprobs=5) for position in range(2)]
+    for sampled in kernels.sample(torch.randn(2, vocab + rng.choice([0, 3])) * 3, rows):
+        yield sampled.token, sampled.logprob, sampled.top

@@ -1,0 +1,137 @@
+import argparse
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from deployments.cli.bench import command
+from deployments.cli.bench.workloads import WORKLOADS
+from test_support.fake_openai import FakeOpenAI
+
+
+@pytest.fixture
+def server():
+    with FakeOpenAI() as fake:
+        yield fake
+
+
+@pytest.fixture
+def bench(server, tmp_path):
+    def run(*words):
+        parser = argparse.ArgumentParser()
+        command.add_arguments(parser)
+        report = tmp_path / "report.json"
+        status = command.run(parser.parse_args(["--url", server.url, "--json", str(report), *map(str, words)]))
+        del server.bodies[:1]  # the warm-up
+        return status, json.loads(report.read_text())["workloads"] if report.exists() else None
+
+    return run
+
+
+def test_every_workload_runs_and_is_drawn(bench, tmp_path, capsys):
+    status, workloads = bench("--num-prompts", 1, "--chart", tmp_path / "chart.png")
+    assert status == 0
+    assert [workload["workload"] for workload in workloads] == list(WORKLOADS)
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+    assert "lookup 75% of 4" in capsys.readouterr().out
+
+
+def test_forerun_runs_both_ways_in_alternating_order_under_fresh_salts(bench, server):
+    status, [chat] = bench("--workload", "chat", "--temperature", 0.8)
+    assert status == 0
+    assert [body.get("num_speculative_tokens") for body in server.bodies] == [None, 0, 0, None] * 2
+    assert len({body["cache_salt"] for body in server.bodies}) == 8
+    assert [body["seed"] for body in server.bodies] == [0, 0, 1, 1, 2, 2, 3, 3]
+    assert {body["temperature"] for body in server.bodies} == {0.8}
+    assert chat["gain"]["identical"] == chat["gain"]["compared"] == 4
+    assert chat["gain"]["by_proposer"] == {"lookup": {"drafted": 16, "accepted": 12}}
+
+
+def test_an_answer_that_speculation_changed_fails_the_run(bench, server):
+    server.plain_ending = "other"
+    status, [chat] = bench("--workload", "chat")
+    assert (status, chat["gain"]["identical"]) == (1, 0)
+
+
+def test_another_server_gets_each_request_once_and_none_of_our_fields(bench, server):
+    server.owner = "someone"
+    status, [chat] = bench("--workload", "chat")
+    assert (status, chat["gain"], len(server.bodies)) == (0, None, 4)
+    assert not any({"cache_salt", "num_speculative_tokens"} & body.keys() for body in server.bodies)
+
+
+def test_an_agents_turns_share_a_salt_and_carry_its_answers(bench, server):
+    bench("--workload", "agent", "--num-prompts", 1, "--no-compare")
+    assert len({body["cache_salt"] for body in server.bodies}) == 1
+    assert [len(body["messages"]) for body in server.bodies] == [2, 4, 6, 8]
+    assert server.bodies[1]["messages"][2] == {"role": "assistant", "content": server.answer}
+
+
+@pytest.mark.parametrize(
+    ("words", "together"), [(["--concurrency", 3], 3), (["--request-rate", 1000, "--no-compare"], 6)]
+)
+def test_requests_overlap_as_asked(bench, server, words, together):
+    server.gather(together, after=1)
+    status, _ = bench("--workload", "chat", "--num-prompts", 6, *words)
+    assert (status, server.most_at_once) == (0, together)
+
+
+def test_a_users_file_keeps_its_own_settings_and_its_name_stays_text(bench, server, tmp_path, capsys):
+    path = tmp_path / "[bold]$\\x$"
+    path.write_text('{"prompt": "\\ud83d", "temperature": 1.5, "seed": 9, "model": "old", "stream": false}')
+    status, _ = bench("--file", path, "--no-compare", "--chart", tmp_path / "chart.svg")
+    [body] = server.bodies
+    assert (status, body["temperature"], body["seed"], body["model"], body["stream"]) == (0, 1.5, 9, "fake", True)
+    assert "[bold]" in capsys.readouterr().out
+
+
+def test_a_refused_request_is_reported_and_the_others_are_timed(bench, tmp_path, capsys):
+    path = tmp_path / "mine.jsonl"
+    path.write_text('{"prompt": "refuse"}\n{"prompt": "fine"}\n')
+    status, [mine] = bench("--file", path)
+    assert (status, mine["served"]["requests"], mine["gain"]["compared"]) == (1, 1, 1)
+    assert "400: [/no] such thing" in capsys.readouterr().out
+
+
+def test_the_api_key_is_sent_and_its_absence_explained(bench, server, capsys):
+    server.api_key = "sesame"
+    assert bench("--workload", "chat")[0] == 2
+    assert "401" in capsys.readouterr().err
+    assert bench("--workload", "chat", "--api-key", "sesame")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--url", "localhost:8000"], "not a URL"),
+        (["--api-key", "é\n"], "API key"),
+        (["--file", "missing.jsonl"], "missing.jsonl cannot be read"),
+        (["--chart", "chart.txt"], "--chart must end in"),
+        (["--json", "missing/report.json"], "Cannot write"),
+    ],
+)
+def test_bad_input_is_one_sentence_before_anything_is_timed(bench, server, capsys, words, cause):
+    assert bench(*words) == (2, None)
+    assert cause in capsys.readouterr().err
+    assert server.most_at_once == 0
+
+
+def test_a_server_that_does_not_listen_is_one_sentence(bench, capsys):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        assert bench("--url", f"http://127.0.0.1:{closed.getsockname()[1]}")[0] == 2
+    assert "Cannot reach" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("words", [["--concurrency", 0], ["--request-rate", "nan"], ["--temperature", -1]])
+def test_numbers_out_of_range_are_refused_by_name(bench, capsys, words):
+    with pytest.raises(SystemExit):
+        bench(*words)
+    assert f"{words[0]}: must be at least" in capsys.readouterr().err
+
+
+def test_the_command_loads_no_heavy_library():
+    code = "import sys, deployments.cli.bench.command; print({'ray', 'torch', 'matplotlib'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -1,0 +1,133 @@
+"""Thinking as `reasoning_content`, on exact tokens."""
+
+from dataclasses import replace
+
+import pytest
+
+from deployments.router.dialects.intake import Intake
+from deployments.router.dialects.schemas import replies
+from deployments.router.dialects.schemas.chat import ChatRequest
+from engine.config import Config
+from engine.grammar.matcher import Matchers
+from engine.protocol import Finish, Output
+from engine.resolve import resolve
+from engine.text.tokenizer import load_tokenizer
+from engine.vocabulary import Vocabulary
+from test_support.api import HELLO, ScriptedBackend, chunks_of, refusal_of, saying, serve
+from test_support.grammars import allowed_tokens, compile_grammar
+from test_support.models import tiny_tokenizer, write_tiny_model
+
+# Qwen3's template, in short. `opened` stands for those that open the tag themselves.
+TEMPLATE = (
+    "{% for tool in tools or [] %}<tool_call>{{ tool.function.name }}{% endfor %}"
+    "{% for message in messages %}{{ message.role }}:"
+    "{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}"
+    "{{ message.content }};{% endfor %}"
+    "{% if add_generation_prompt %}assistant:"
+    "{% if enable_thinking is false and not stubborn %}{{ '<think>\\n\\n</think>\\n\\n' }}"
+    "{% elif opened %}{{ '<think>\\n' }}{% endif %}{% endif %}"
+)
+OPENED, OFF = {"chat_template_kwargs": {"opened": True}}, {"chat_template_kwargs": {"enable_thinking": False}}
+CONTINUED = {"messages": [*HELLO, {"role": "assistant", "content": "<think>So"}], "continue_final_message": True}
+TOOLS = [{"type": "function", "function": {"name": "f"}}]
+CALL = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
+
+
+@pytest.fixture(scope="module")
+def thinker(api_plan):
+    with serve(replace(api_plan, config=replace(api_plan.config, chat_template=TEMPLATE)), ScriptedBackend()) as served:
+        yield served
+
+
+@pytest.mark.parametrize("per_step", [1, 4, 500])
+@pytest.mark.parametrize(
+    ("fields", "said", "thought", "content"),
+    [
+        ({}, "<think>\n日本 < 😁\n</think>\n\nHello</think>", "\n日本 < 😁\n", "Hello</think>"),
+        ({}, "<thing> <think>", None, "<thing> <think>"),
+        ({}, "<think>cut short</thi", "cut short</thi", ""),
+        (OPENED, "So</think>\n\nHello", "So", "Hello"),
+        (CONTINUED, " it is</think>Hello", " it is", "Hello"),
+        (OFF, "<think>So</think>", None, "<think>So</think>"),
+        ({"reasoning_effort": "none"}, "<think>So</think>", None, "<think>So</think>"),
+    ],
+)
+def test_thinking_is_split_off_streamed_or_not(thinker, fields, said, thought, content, per_step):
+    thinker.backend.play(*saying(said, per_step, Finish("length")))
+    reply = thinker.chat(**fields).json()
+    replies.ChatCompletion.model_validate(reply)
+    assert reply["choices"][0]["message"] == {"role": "assistant", "reasoning_content": thought, "content": content}
+    deltas = [chunk["choices"][0]["delta"] for chunk in chunks_of(thinker.chat(stream=True, **fields))]
+    joined = ["".join(delta.get(name, "") for delta in deltas) for name in ("reasoning_content", "content")]
+    assert joined == [thought or "", content]
+
+
+def test_a_call_in_the_thinking_is_none_and_the_thinking_can_be_sent_back(thinker):
+    thinker.backend.play(*saying(f"<think>Try {CALL}</think>\n\n{CALL}"))
+    with thinker.client.chat.completions.stream(model="tiny", messages=HELLO, tools=TOOLS) as stream:
+        (choice,) = stream.get_final_completion().choices
+    message = choice.message
+    assert (message.reasoning_content, message.content, len(message.tool_calls)) == (f"Try {CALL}", None, 1)
+    assert choice.finish_reason == "tool_calls"
+    thinker.client.chat.completions.create(model="tiny", messages=[*HELLO, message, *HELLO])
+    assert f"assistant:<think>Try {CALL}</think>;" in thinker.last_prompt()
+
+
+@pytest.mark.parametrize(
+    ("fields", "valid", "invalid"),
+    [
+        ({"guided_json": {"type": "null"}}, ["<think>a</think>\n\nnull", "null"], ["<think>null"]),
+        ({"guided_json": {"type": "null"}, **OPENED}, ["a</think>\n\nnull"], ["null"]),
+        ({"guided_json": {"type": "null"}, **OFF}, ["null"], ["<think>a</think>\n\nnull"]),
+        ({"guided_regex": ".+"}, ["<think></think>\n\na"], ["<think>a</think>"]),
+        ({"tools": TOOLS, "tool_choice": "required"}, [f"<think>a</think>\n\n{CALL}", CALL], ["<think></think>\n\na"]),
+        ({"tools": TOOLS}, ["<think><tool_call></think>\n\na", "a"], ["<think></think>\n\n<tool_call>a"]),
+    ],
+)
+def test_the_grammar_applies_after_the_thinking(thinker, api_plan, fields, valid, invalid):
+    thinker.backend.reset()
+    assert thinker.chat(**fields).status_code == 200
+    matchers = Matchers(Vocabulary.from_tokenizer(load_tokenizer(api_plan.config)), api_plan.eos_ids)
+    matcher = matchers.new(thinker.backend.requests[0].grammar)
+    assert [text for text in valid + invalid if matcher.accepts_whole(text.encode())] == valid
+
+
+def test_a_fault_in_the_grammar_is_still_blamed_on_its_field(thinker):
+    assert refusal_of(thinker.chat(guided_json={"type": "array", "uniqueItems": True}))["param"] == "guided_json"
+    assert refusal_of(thinker.chat(reasoning_effort="high"))["param"] == "reasoning_effort"
+
+
+@pytest.mark.parametrize("variables", [{"opened": True, "stubborn": True}, {"enable_thinking": True}])
+def test_thinking_that_cannot_be_declined_is_an_error(thinker, variables):
+    assert (
+        refusal_of(thinker.chat(reasoning_effort="none", chat_template_kwargs=variables))["param"] == "reasoning_effort"
+    )
+
+
+def test_completions_and_other_models_leave_the_tags_in_the_text(thinker, api):
+    for served in thinker, api:
+        served.backend.play(*saying("<think>a</think>b"))
+    assert thinker.complete().json()["choices"][0]["text"] == "<think>a</think>b"
+    assert api.chat().json()["choices"][0]["message"] == {"role": "assistant", "content": "<think>a</think>b"}
+
+
+@pytest.mark.parametrize("special", [False, True])
+def test_each_tag_may_be_one_token_special_or_not(tmp_path, special):
+    tokenizer = tiny_tokenizer()
+    (tokenizer.add_special_tokens if special else tokenizer.add_tokens)(["<think>", "</think>"])
+    write_tiny_model(tmp_path, "qwen3", chat_template=TEMPLATE, vocab_size=tokenizer.get_vocab_size())
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    plan = resolve(Config(str(tmp_path)))
+    intake = Intake(plan)
+    job = intake.chat(ChatRequest(messages=HELLO, guided_json={"type": "null"}))
+    tokens = tuple(tokenizer.encode("<think>Hello</think>\n\nnull").ids)
+    matcher = Matchers(intake.vocabulary, plan.eos_ids).new(
+        compile_grammar(job.grammar, intake.vocabulary, plan.eos_ids)
+    )
+    for token in tokens:
+        assert token in allowed_tokens(matcher.mask())
+        matcher.commit(token)
+    assert matcher.exhausted
+    ((request_id, writer),) = job.writers.items()
+    piece = writer.piece(Output(request_id, 0, 0, tokens, finish=Finish("stop")))
+    assert piece["delta"] == {"reasoning_content": "Hello", "content": "null"}

@@ -1,7 +1,0 @@
-import pytest
-
-
-@pytest.fixture
-def quick_beats(monkeypatch):
-    for module in "deployments.replica", "deployments.routing.fleet":
-        monkeypatch.setattr(f"{module}.HEARTBEAT_SECONDS", 0.05)

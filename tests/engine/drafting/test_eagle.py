@@ -1,0 +1,199 @@
+"""Every guess of a head in a running engine has the logits that a plain implementation gives for its context."""
+
+import gc
+import weakref
+from typing import NamedTuple
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from engine.config import Config, SpeculativeConfig
+from engine.drafting.proposers.eagle import proposer as eagle
+from engine.drafting.proposers.eagle.head import ABSENT, EagleHead
+from engine.drafting.proposers.model import choose
+from engine.grammar.spec import from_choice
+from engine.local import LocalEngine
+from engine.resolve import resolve
+from engine.worker.startup import start_worker
+from test_support.eagle import TAPS, PlainHead, write_tiny_head
+from test_support.engine import Answer, accepted, drafted
+from test_support.models import write_tiny_model
+
+PROMPT = list(range(40, 70))
+USUAL_TAPS = (2, 4, 5)  # of eight layers
+
+
+class Guessed(NamedTuple):
+    request: str
+    tokens: list
+    draft: list
+    logits: torch.Tensor
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("target")
+    return write_tiny_model(folder, num_hidden_layers=8, max_position_embeddings=1024, eos_token_id=[2, 0])
+
+
+@pytest.fixture(scope="module")
+def stock(target):
+    return AutoModelForCausalLM.from_pretrained(target)
+
+
+@pytest.fixture(scope="module")
+def head(target, tmp_path_factory):
+    return write_tiny_head(tmp_path_factory.mktemp("head"), target)
+
+
+@pytest.fixture
+def plain(head, stock):
+    return PlainHead(head, stock, USUAL_TAPS)
+
+
+@pytest.fixture
+def guesses(monkeypatch):
+    def recorded(kernels, logits, contexts):
+        for context, row in zip(contexts, logits, strict=True):
+            made.append(Guessed(context.request.id, [*context.tokens], [*context.draft], row.clone()))
+        return choose(kernels, logits, contexts)
+
+    made = []
+    monkeypatch.setattr(eagle, "choose", recorded)
+    return made
+
+
+def start(target, head, speculative=None, **settings):
+    options = {"method": "eagle3", "num_speculative_tokens": 3, "adaptive": False, "quantization": "none"}
+    speculation = SpeculativeConfig(model=str(head), **options | (speculative or {}))
+    settings = {"block_size": 4, "num_gpu_blocks_override": 256} | settings
+    return LocalEngine(start_worker(resolve(Config(str(target), speculative_config=speculation, **settings)), 1))
+
+
+def check(guesses, plain, stale=None):
+    assert guesses
+    for _, tokens, draft, logits in guesses:
+        torch.testing.assert_close(logits[plain.target_ids], plain.logits(tokens, draft, stale), atol=2e-4, rtol=0)
+        assert (logits != ABSENT).sum() == len(plain.target_ids)
+
+
+@pytest.mark.parametrize(
+    ("layout", "options", "taps"),
+    [
+        ("original", {}, USUAL_TAPS),
+        ("original", {"architectures": ["LlamaForCausalLM"], "embedding": True}, USUAL_TAPS),
+        ("original", {"eagle_config": {TAPS: [0, 3, 6]}}, (1, 4, 7)),
+        ("speculators", {"norm_before_residual": True, "embedding": True}, USUAL_TAPS),
+        ("speculators", {TAPS: [0, 7], "norm_before_fc": True, "family": "qwen3"}, (0, 7)),
+        ("speculators", {"fc_norm": True, "norm_output": True}, USUAL_TAPS),
+    ],
+)
+def test_each_published_form_gives_the_plain_logits(rig, target, stock, guesses, tmp_path, layout, options, taps):
+    head = write_tiny_head(tmp_path, target, layout, **options)
+    start(target, head).run([rig.request(PROMPT, max_tokens=6, ignore_eos=True)])
+    assert {len(guess.draft) for guess in guesses} == {0, 1, 2}
+    check(guesses, PlainHead(head, stock, taps))
+
+
+def test_a_head_with_the_whole_vocabulary_needs_no_map(rig, target, stock, guesses, tmp_path):
+    head = write_tiny_head(tmp_path, target, draft_vocab=stock.config.vocab_size)
+    start(target, head).run([rig.request(PROMPT, max_tokens=3, ignore_eos=True)])
+    check(guesses, PlainHead(head, stock, USUAL_TAPS))
+
+
+@pytest.mark.parametrize("budget", [7, 2048])
+def test_prompts_fill_the_head_in_chunks_and_in_several_passes(rig, target, head, plain, guesses, budget):
+    prompts = PROMPT, [9, *PROMPT * (1 if budget == 7 else 20)], [5]
+    requests = [rig.request(prompt, str(id), max_tokens=10, ignore_eos=True) for id, prompt in enumerate(prompts)]
+    start(target, head, max_num_batched_tokens=budget).run(requests)
+    assert len({guess.request for guess in guesses}) == 3
+    check(guesses, plain)
+
+
+def test_it_goes_on_after_predicted_tokens_and_after_accepted_drafts(rig, target, head, plain, guesses):
+    engine = start(target, head, {"num_speculative_tokens": 5})
+    words = rig.vocabulary.encode(" the cat world and of to that for with was you return true false null")
+    unknown = tuple((token, 30.0) for token in words if token not in plain.target_ids)  # so the prediction is preferred
+    options = {"temperature": 5.0, "max_tokens": 24, "logit_bias": unknown}
+    answer = Answer.of(engine.run([rig.request(PROMPT, max_draft_tokens=0, **options)])["r"])
+    prediction = b"".join(rig.vocabulary.token_bytes[token] for token in answer.tokens[:16]).decode()
+    outputs = engine.run([rig.request(PROMPT, "again", prediction=prediction, **options)])["again"]
+    assert Answer.of(outputs) == answer
+    places = {(len(guess.tokens), len(guess.draft)) for guess in guesses}
+    assert any(depth > 1 and not {(at, depth - 1), (at, depth - 2)} & places for at, depth in places)
+    assert max(output.accepted for output in outputs) > 1
+    check(guesses, plain)
+
+
+def test_blocks_are_filled_by_requests_that_never_draft_up_to_their_last_step(rig, target, head, plain, guesses):
+    engine = start(target, head)
+    first = rig.request(PROMPT, max_tokens=7, ignore_eos=True, max_draft_tokens=0)
+    prompt = [*PROMPT, *Answer.of(engine.run([first])["r"]).tokens]
+    outputs = engine.run([rig.request(prompt, "next", max_tokens=4, ignore_eos=True)])["next"]
+    assert outputs[0].cached_tokens == len(prompt) - 1
+    check(guesses, plain)
+
+
+def test_a_request_that_parts_at_a_blocks_end_leaves_the_shared_slot_alone(rig, target, head, plain, guesses):
+    engine, options = start(target, head), {"max_tokens": 8, "ignore_eos": True}
+    engine.scheduler.add([rig.request(PROMPT, "first", **options)])
+    engine.step()
+    outputs = engine.run([rig.request([*PROMPT[:12], 7, 8], "parting", **options)])
+    assert outputs["parting"][0].cached_tokens == 12
+    assert "parting,first" in ",".join(guess.request for guess in guesses)
+    check([guess for guess in guesses if guess.request == "first"], plain)
+    check([guess for guess in guesses if guess.request == "parting"], plain, stale={12: PROMPT[12]})
+
+
+@pytest.mark.parametrize("caching", [False, True])
+def test_preempted_requests_draft_as_before(rig, target, head, plain, guesses, caching):
+    requests = [rig.request(PROMPT[id:][:9], str(id), max_tokens=14, ignore_eos=True) for id in range(3)]
+    limits = {"max_model_len": 32, "num_gpu_blocks_override": 12, "enable_prefix_caching": caching}
+    engine = start(target, head, {"num_speculative_tokens": 2}, **limits)
+    engine.run(requests)
+    assert engine.scheduler.drain_events().preemptions
+    check(guesses, plain)
+
+
+def test_guesses_are_target_ids_drawn_with_the_targets_noise(rig, target, head, plain):
+    kept = set(plain.target_ids.tolist())
+    bias = tuple((token, 100.0) for token in sorted(kept)[20:120])
+    request = rig.request(PROMPT, temperature=20.0, top_k=100, logit_bias=bias, max_tokens=40)
+    outputs = start(target, head).run([request])["r"]
+    assert accepted(outputs) > 0.6 * drafted(outputs) > 0  # where other noise would be right once in a hundred
+
+
+def test_a_grammar_may_allow_only_tokens_outside_the_draft_vocabulary(rig, target, tmp_path):
+    engine = start(target, write_tiny_head(tmp_path, target, draft_vocab=1))
+    request = rig.request(PROMPT, spec=from_choice(["ab", "ac"], "choice"), temperature=1.0)
+    repeated = rig.request(PROMPT, "plain", from_choice(["ab", "ac"], "choice"), temperature=1.0, max_draft_tokens=0)
+    outputs = engine.run([request, repeated])
+    assert Answer.of(outputs["r"]) == Answer.of(outputs["plain"])
+    assert any("model" in output.drafted_by for output in outputs["r"])
+
+
+def test_it_rests_past_its_own_context(rig, target, head, plain, guesses):
+    start(target, head, {"max_model_len": 36}).run([rig.request(PROMPT, max_tokens=12, ignore_eos=True)])
+    assert max(len(guess.tokens) + len(guess.draft) for guess in guesses) == 35
+    check(guesses, plain)
+
+
+def test_a_head_that_fails_costs_only_the_drafts(rig, monkeypatch, caplog):
+    monkeypatch.setattr(EagleHead, "fill", lambda *_: 1 / 0)
+    request = rig.request(PROMPT, max_tokens=4)
+    outputs = rig.engine(model="eagle").run([request])["r"]
+    assert (Answer.of(outputs), drafted(outputs)) == (rig.plain(request), 0)
+    assert "ZeroDivisionError" in caplog.text
+
+
+def test_nothing_is_kept_of_a_request_that_has_ended(rig, monkeypatch):
+    def watched(kernels, logits, contexts):
+        seen.extend(map(weakref.ref, contexts))
+        return choose(kernels, logits, contexts)
+
+    seen, engine = [], rig.engine(model="eagle")
+    monkeypatch.setattr(eagle, "choose", watched)
+    engine.run([rig.request(PROMPT, ignore_eos=True)])
+    gc.collect()
+    assert {reference() for reference in seen} == {None}
