@@ -64,7 +64,7 @@ class _Row:
 class StrictWorker:
     """Drafts `lookahead` tokens (a random number if None), each of them right with probability `accuracy`."""
 
-    def __init__(self, capacity, *, seed=0, lookahead=None, accuracy=0.7, seconds=lambda rows: 0.0, failing=()):
+    def __init__(self, capacity, *, seed=0, lookahead=None, accuracy=0.7, seconds=lambda positions: 0, failing=()):
         self.capacity, self.lookahead, self.accuracy = capacity, lookahead, accuracy
         self.seconds, self.failing = seconds, failing
         self.random = random.Random(seed)
@@ -89,13 +89,13 @@ class StrictWorker:
         work = [(row, grant.limit) for row, grant in grants if grant.limit > row.computed]
         self._check_batch(work, step.draft_budget)
 
-        outputs, rows, budget = [], 0, step.draft_budget
+        outputs, positions, budget = [], [], step.draft_budget
         for row, limit in work:
             draft = self._propose(row, min(limit - row.computed - 1, budget))
             budget -= len(draft)
-            rows += min(limit, len(row.tokens)) - row.computed + len(draft)
+            positions += range(row.computed, min(limit, len(row.tokens)) + len(draft))
             outputs.append(self._run(row, limit, draft))
-        return StepResult(step.number, tuple(outputs), rows, Phases(forward=self.seconds(rows)))
+        return StepResult(step.number, tuple(outputs), len(positions), Phases(forward=self.seconds(positions)))
 
     def _start(self, row, cached_blocks):
         row.table, row.shared = list(cached_blocks), len(cached_blocks)
@@ -188,12 +188,19 @@ class StrictWorker:
         return finish, accepted
 
 
+class CachelessWorker(StrictWorker):
+    """For long prompts, since checking every slot takes the square of the context in each step."""
+
+    def _forward(self, row, tokens):
+        pass
+
+
 class Pipeline:
     """A scheduler and a strict worker, with a record of all that passed between them."""
 
-    def __init__(self, capacity, **worker_options):
+    def __init__(self, capacity, worker=StrictWorker, **worker_options):
         self.scheduler = Scheduler(capacity, clock=lambda: float(self.worker.next_number))
-        self.worker = StrictWorker(capacity, **worker_options)
+        self.worker = worker(capacity, **worker_options)
         self.in_flight = deque()
         self.steps = []
         self.results = []

@@ -11,7 +11,6 @@ from engine.drafting.draft import Draft
 from engine.drafting.interface import Clock, Context, DraftModel, Labelled
 
 _SMALL_BACKLOG = 8  # rows that a guessing pass takes along at about no cost
-_CATCH_UP_ROWS = 1024  # a step, so that a long prompt does not stall other streams
 
 
 class Chain:
@@ -41,7 +40,7 @@ class Chain:
 
     def grow(self, drafts: Sequence[Draft]) -> None:
         """Fill drafts that have been restarted with a limit above zero."""
-        self._catch_up_rows = _CATCH_UP_ROWS
+        self._catch_up_rows = self._controller.catch_up_rows
         self._without_model.clear()
         for draft in drafts:
             draft.gather()

@@ -19,6 +19,8 @@ _LEAST_GAIN = 0.04  # expected tokens below which a row is not worth having, how
 _LOOKAHEAD = 4  # draft tokens
 _LIKELY_ANSWER = 128  # tokens, where nothing better is known
 _ANSWERS_KEPT = 16
+_CATCH_UP_ROWS = 1024  # a step, for a request that runs alone
+_SHARED_CATCH_UP_ROWS = 16  # a step for each request where there are several, all of which wait meanwhile
 _IDLE_GUESSING_SHARE = 0.01  # of the time, for free guesses while none of them is bought
 _LONGEST_PAUSE = 10  # steps without such guesses
 _SPEEDUP_RETENTION = 0.98
@@ -50,6 +52,12 @@ class LengthController:
     @property
     def model_rests(self) -> bool:
         return self._model_allowance > 0
+
+    @property
+    def catch_up_rows(self) -> int:
+        """How much of their backlogs the draft model may read in this step."""
+        streams = self._plain.rows
+        return min(_SHARED_CATCH_UP_ROWS * streams, _CATCH_UP_ROWS) if streams > 1 else _CATCH_UP_ROWS
 
     def begin_step(self, positions: Sequence[int], prompt_rows: int, budget: int) -> None:
         """`positions` are those of the decoding requests' last tokens, whether they may draft or not."""

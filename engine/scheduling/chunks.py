@@ -1,49 +1,43 @@
-"""How many rows of prompts go into a step."""
+"""Shares a step's rows among the prompts."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from itertools import groupby
+from operator import attrgetter
 
-from engine.protocol import StepResult
 from engine.scheduling.entry import Entry
+from engine.scheduling.pacing import Work
 
-STEP_SECONDS = 2.0
-FIRST_ROWS = 192  # until a step has been timed
-FEWEST_ROWS = 32  # fewer would stream all the weights for too little
-GROWTH = 4  # a step's time is trusted for this many times its rows
 SCORED_ROWS = 256  # each of these needs logits over the whole vocabulary
 
+_PRIORITY = attrgetter("request.priority")
 
-class Chunker:
-    """Learns how many rows take about `STEP_SECONDS`, and cuts prompts to fit."""
 
-    def __init__(self, token_budget: int) -> None:
-        self._token_budget = token_budget
-        self._paced_rows = FIRST_ROWS
+def cut_chunks(prompts: Iterable[Entry], allowance: Work, most_rows: int) -> dict[Entry, int]:
+    """The rows of each prompt that gets any. `prompts` come oldest first, and `most_rows` is a hard limit.
 
-    def observe(self, result: StepResult) -> None:
-        seconds = result.seconds.forward + result.seconds.verify
-        if seconds <= 0 or result.rows < FEWEST_ROWS:
-            return
-        rows = min(int(result.rows * STEP_SECONDS / seconds), GROWTH * result.rows)
-        # Rows are cheaper in a larger step, so a quick one only shows that at least this many fit.
-        self._paced_rows = rows if seconds > STEP_SECONDS else max(rows, self._paced_rows)
+    Within a priority, half goes to those with the least left, so that a short prompt does not wait for a long one.
+    The rest goes by age, so that a long one is never starved, and equal prompts end one after the other.
+    """
+    chunks: dict[Entry, int] = {}
+    whole = Work(min(allowance.rows, most_rows), allowance.attended)
+    used, scored = Work(), 0
 
-    def allowance(self, decoding: int) -> int:
-        """Rows for prompts, beside this many requests that decode."""
-        return min(max(self._paced_rows - decoding, FEWEST_ROWS), self._token_budget - decoding)
-
-    def cut(self, prompts: Iterable[Entry], decoding: int) -> Iterator[tuple[Entry, int]]:
-        """Each request that gets a chunk, by priority and then in the order given, with the chunk's rows."""
-        left = self.allowance(decoding)
-        # A step may run a little over to finish a prompt, rather than leave a sliver for a step of its own.
-        stretch = min(left // 4, self._token_budget - decoding - left)
-        scored = SCORED_ROWS
-        for entry in sorted(prompts, key=lambda entry: entry.request.priority):
-            rows = entry.backlog if entry.backlog <= left + stretch else left
+    def give(entries: list[Entry], share: float) -> None:
+        nonlocal used, scored
+        limit = whole.less(whole.less(used).times(1 - share))
+        for entry in entries:
+            rows = min(entry.backlog - chunks.get(entry, 0), limit.less(used).rows_for(entry))
+            if not chunks and share == 1:  # however slow the worker, prompts advance
+                rows = max(rows, min(1, most_rows))
             if entry.request.score_prompt:
-                rows = min(rows, scored)
-                scored -= rows
-            if rows > 0:
-                yield entry, rows
-                left -= rows
-            if left <= 0:
-                return
+                rows = min(rows, SCORED_ROWS - scored)
+                scored += rows
+            if rows:
+                chunks[entry] = chunks.get(entry, 0) + rows
+                used = Work.of(chunks.items())
+
+    for _, group in groupby(sorted(prompts, key=_PRIORITY), _PRIORITY):
+        peers = list(group)
+        give(sorted((entry for entry in peers if entry.backlog < peers[0].backlog), key=attrgetter("backlog")), 0.5)
+        give(peers, 1)
+    return chunks

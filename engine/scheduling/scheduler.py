@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from engine.protocol import Capacity, Grant, Output, Request, Start, Step, StepResult
 from engine.scheduling.blocks import BlockPool
-from engine.scheduling.chunks import Chunker
+from engine.scheduling.chunks import cut_chunks
 from engine.scheduling.entry import Entry
+from engine.scheduling.pacing import Pacer, Work, stream_work
 from engine.scheduling.tables import Supply, Tables
 from engine.scheduling.waiting import WaitingQueue
 
@@ -50,7 +51,7 @@ class Scheduler:
         self._running: dict[str, Entry] = {}
         self._tables = Tables(capacity, self._running.values())
         self._waiting = WaitingQueue(self._tables.cached_blocks)
-        self._chunker = Chunker(capacity.token_budget)
+        self._pacer = Pacer()
         self._departures: list[str] = []
         self._in_flight: deque[dict[str, Entry]] = deque()  # who ran when each step was planned
         self._serials = count()
@@ -107,15 +108,18 @@ class Scheduler:
 
         number, lend = self._number, self._tables.lend
         decoding, prompts = self._split_running()
-        chunks = list(self._chunker.cut(prompts, len(decoding)))
-        scheduled = decoding + [entry for entry, _ in chunks]
+        streams = stream_work(decoding)
+        chunks = self._cut(prompts, streams)
+        scheduled = [*decoding, *chunks]
         if not scheduled and not self._departures:
             return None
 
+        full = any(entry.backlog > chunks.get(entry, 0) for entry in prompts)
+        self._pacer.planned(streams, Work.of(chunks.items()), full)
         arrivals, starts = self._start([entry for entry in scheduled if not entry.started])
         grants: list[Grant] = [entry.grant(number, 1, lend(entry, entry.wish())) for entry in decoding]
-        grants += [entry.grant(number, rows, entry.planned + rows) for entry, rows in chunks]
-        draft_budget = self._capacity.token_budget - len(decoding) - sum(rows for _, rows in chunks)
+        grants += [entry.grant(number, rows, entry.planned + rows) for entry, rows in chunks.items()]
+        draft_budget = self._capacity.token_budget - len(decoding) - sum(chunks.values())
         step = Step(number, tuple(self._departures), arrivals, starts, tuple(grants), draft_budget)
 
         self._departures.clear()
@@ -128,7 +132,7 @@ class Scheduler:
         if not self._in_flight or result.number != self._number - len(self._in_flight):
             raise ValueError(f"Step {result.number} is not the oldest one in flight.")
         ran = self._in_flight.popleft()
-        self._chunker.observe(result)
+        self._pacer.observe(sum(result.seconds) - result.seconds.wait)
         outputs = []
         for output in result.outputs:
             entry = self._entries.get(output.request_id)
@@ -141,6 +145,11 @@ class Scheduler:
             if output.finish is not None:
                 self._remove(entry)
         return outputs
+
+    def _cut(self, prompts: list[Entry], streams: Work) -> dict[Entry, int]:
+        if not prompts or self._pacer.wants_streams_alone(streams, prompts):
+            return {}
+        return cut_chunks(prompts, self._pacer.allowance(streams), self._capacity.token_budget - int(streams.rows))
 
     def _isolate(self) -> bool:
         """Clear the worker for a request in quarantine. False if that takes the result of the step in flight."""
@@ -168,13 +177,11 @@ class Scheduler:
         if not self._waiting or len(self._running) == self._seats:
             return True
         decoding, prompts = self._split_running()
-        allowance = self._chunker.allowance(len(decoding))
+        rows = min(self._pacer.allowance(stream_work(decoding)).rows, self._capacity.token_budget - len(decoding))
         while self._waiting and len(self._running) < self._seats and not self.quarantined:
-            priority = self._waiting.first.request.priority
-            if sum(entry.backlog for entry in prompts if entry.request.priority <= priority) >= allowance:
+            if (entry := self._next_to_admit(prompts, rows)) is None:
                 break
-            entry = self._waiting.peek()
-            supply = Supply.SHORT if self._tables.is_coming(entry) else self._tables.place(entry)
+            supply = self._tables.place(entry)
             if supply is Supply.SHORT:
                 break
             if supply is Supply.READY:
@@ -186,6 +193,26 @@ class Scheduler:
             else:
                 self._tables.take_back()
         return True
+
+    def _next_to_admit(self, prompts: list[Entry], rows: float) -> Entry | None:
+        """The first in line, once a step of `rows` has some for it. Until then, a shorter prompt that would get some.
+
+        That one must be shorter than the longest that is being read, so the first in line cannot wait for ever.
+        """
+        priority = self._waiting.first.request.priority
+        ahead = [entry.backlog for entry in prompts if entry.request.priority <= priority]
+        if sum(ahead) < max(rows, 1) and not self._tables.is_coming(entry := self._waiting.peek()):
+            return entry
+        if not ahead or self._waiting.first.quarantined:
+            return None
+        size = self._capacity.block_size
+        left = {each: len(each.tokens) - self._tables.cached_blocks(each) * size for each in self._waiting.candidates()}
+        for entry in sorted(left, key=left.__getitem__):
+            if left[entry] >= max(ahead) or sum(other for other in ahead if other <= left[entry]) >= max(rows / 2, 1):
+                break
+            if not self._tables.is_coming(entry):
+                return entry
+        return None
 
     def _split_running(self) -> tuple[list[Entry], list[Entry]]:
         """Those with one row to compute and those with more, less those that a step in flight is sure to end."""

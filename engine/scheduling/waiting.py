@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Callable
+from itertools import groupby, islice, takewhile
 from operator import attrgetter
 
 from engine.scheduling.entry import Entry
@@ -39,6 +40,13 @@ class WaitingQueue:
             return first
         peers = (entry for entry in self._entries[:WINDOW] if entry.precedence[:-1] == first.precedence[:-1])
         return max(peers, key=self._cached_blocks)
+
+    def candidates(self) -> list[Entry]:
+        """Of the first one's priority: the first few different prompts, and the shortest of all."""
+        priority = self.first.request.priority
+        peers = list(takewhile(lambda entry: entry.request.priority == priority, self._entries))
+        prompts = (next(choices) for _, choices in groupby(peers, lambda entry: id(entry.request.prompt)))
+        return [*islice(prompts, WINDOW), min(peers, key=lambda entry: len(entry.tokens))]
 
     def admit(self, entry: Entry) -> None:
         for earlier in self._entries:

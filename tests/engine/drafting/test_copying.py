@@ -152,3 +152,13 @@ def test_lookup_copies_from_the_resumed_part_of_an_answer_and_remembers_it():
 def test_a_match_never_reaches_before_its_source(position):
     """After a rejected draft, the place where a copy would resume can lie there."""
     assert match_at([7] * 6, position, [7] * 4).length == min(max(position, 0), 4)
+
+
+def test_a_long_prediction_is_tokenized_a_piece_a_step_into_the_same_tokens(rig):
+    text, sizes = "".join(f"x{n} = {n * 37}\n" for n in range(2500)), []
+    counting = SimpleNamespace(
+        token_bytes=rig.vocabulary.token_bytes,
+        encode=lambda piece: sizes.append(len(piece)) or rig.vocabulary.encode(piece),
+    )
+    assert replay(PredictionProposer(counting, 1 << 20), [5], rig.vocabulary.encode(text), prediction=text) == []
+    assert sum(sizes) == len(text) > 5 * max(sizes)

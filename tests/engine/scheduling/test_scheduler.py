@@ -1,7 +1,7 @@
 import pytest
 
 from engine.protocol import StepResult
-from engine.scheduling.chunks import FEWEST_ROWS, SCORED_ROWS, STEP_SECONDS
+from engine.scheduling.chunks import SCORED_ROWS
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.waiting import PATIENCE
 from test_support.strict_worker import Pipeline, answer_alone, make_capacity, make_request
@@ -31,33 +31,20 @@ def test_a_stream_gets_its_row_in_every_step_beside_a_long_prompt():
     pipeline = Pipeline(make_capacity(token_budget=4), lookahead=0)
     pipeline.run(make_request("stream", [0], 20), make_request("long", [1] * 30))
     assert all(result.outputs[0].request_id == "stream" for result in pipeline.results[:20])
-    assert pipeline.results[1].rows == 4
+    assert max(result.rows for result in pipeline.results[:20]) == 4
 
 
 def test_a_prompts_last_chunk_runs_beside_a_draft():
     pipeline = Pipeline(make_capacity(token_budget=8), lookahead=4)
     pipeline.run(make_request("stream", [0], 30), make_request("long", [1] * 17))
-    stream, long = pipeline.results[2].outputs
+    stream, long = next(
+        each.outputs for each in pipeline.results if each.outputs[-1].request_id == "long" and each.outputs[-1].tokens
+    )
     assert (len(stream.drafted_by), long.computed, len(long.tokens)) == (4, 17, 1)
 
 
-@pytest.mark.parametrize("rows_a_second", [40, 300])
-def test_chunks_settle_near_the_step_time(rows_a_second):
-    pipeline = Pipeline(LARGE, seconds=lambda rows: 0.1 + rows / rows_a_second)
-    pipeline.run(make_request("long", [0, 1] * 1500, 1))
-    settled = [result.seconds.forward for result in pipeline.results[2:-1]]
-    assert settled
-    assert all(0.75 * STEP_SECONDS < seconds < 1.1 * STEP_SECONDS for seconds in settled)
-
-
-def test_a_slow_worker_gets_no_slivers():
-    pipeline = Pipeline(LARGE, seconds=lambda rows: 5.0 + rows)
-    pipeline.run(make_request("long", [0] * (192 * 2 + FEWEST_ROWS * 3 + 2), 1))
-    assert [result.rows for result in pipeline.results[2:]] == [FEWEST_ROWS, FEWEST_ROWS, FEWEST_ROWS + 2]
-
-
 def test_rows_that_need_logits_are_bounded_in_a_step():
-    pipeline = Pipeline(LARGE, seconds=lambda rows: rows / 10_000)
+    pipeline = Pipeline(LARGE, seconds=lambda positions: len(positions) / 10_000)
     pipeline.run(*(make_request(name, [0] * 700, 1, score_prompt=True) for name in "abc"))
     assert max(result.rows for result in pipeline.results) == SCORED_ROWS
 
