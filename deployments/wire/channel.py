@@ -14,6 +14,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
+from deployments.wire.grammars import KnownGrammars
+
 _LENGTH = struct.Struct("!Q")
 _TABLES = ("outputs", "grants")
 _SECRET_BYTES = 32
@@ -59,12 +61,13 @@ class Channel:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
+        self._sent, self._received = KnownGrammars(), KnownGrammars()
         writer.transport.set_write_buffer_limits(0)
 
     def send(self, message: object) -> None:
         """Never waits. A closed channel drops the message, and `receive` tells."""
         if not self._writer.is_closing():
-            body = pickle.dumps(_flattened(message), pickle.HIGHEST_PROTOCOL)
+            body = pickle.dumps(_flattened(self._sent.exchange(message, sending=True)), pickle.HIGHEST_PROTOCOL)
             self._writer.write(_LENGTH.pack(len(body)) + body)
 
     @property
@@ -78,7 +81,7 @@ class Channel:
 
     async def receive(self) -> Any:
         (length,) = _LENGTH.unpack(await self._read(_LENGTH.size))
-        return pickle.loads(await self._read(length))
+        return self._received.exchange(pickle.loads(await self._read(length)), sending=False)
 
     def close(self) -> None:
         """What the other end cannot take now is dropped, since it may never read again."""
