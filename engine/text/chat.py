@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from engine.errors import RequestError
-from engine.text.prompts import ESCAPE
+from engine.text.markup import Markup, Rendered
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
@@ -24,10 +24,7 @@ class ChatTemplate:
         self.for_tools: str | None = templates.get("tool_use", self.plain)
         self._special_tokens: dict[str, Any] = dict(tokenizer.special_tokens_map)
         self._reserved = {"self", "messages", *inspect.signature(render_jinja_template).parameters}
-        self._spellings: dict[str, list[str]] = {}  # of special tokens, by their first two characters
-        for token in tokenizer.added_tokens_decoder.values():
-            if token.special:
-                self._spellings.setdefault(token.content[:2], []).append(token.content)
+        self._markup = Markup(tokenizer)
 
     def render(
         self,
@@ -36,7 +33,7 @@ class ChatTemplate:
         add_generation_prompt: bool,
         continue_final_message: bool,
         variables: dict[str, Any],
-    ) -> str:
+    ) -> Rendered:
         """Text for `PromptEncoder`, in which only the template can have written a special token.
 
         `variables` are the request's own. Raises `RequestError`.
@@ -49,26 +46,15 @@ class ChatTemplate:
                 raise RequestError(f"chat_template_kwargs cannot set {name}.", "chat_template_kwargs")
         try:
             rendered = render_jinja_template(
-                conversations=[self._escaped(messages)],
-                tools=self._escaped(tools) if tools else None,
+                conversations=[self._markup.escaped(messages)],
+                tools=self._markup.escaped(tools) if tools else None,
                 chat_template=template,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 **self._special_tokens,
-                **self._escaped(variables),
+                **self._markup.escaped(variables),
             )
         except Exception as error:  # a template is a program, and may raise anything
             cause = str(error)[:_LONGEST_CAUSE]
             raise RequestError(f"The chat template cannot render these messages: {cause}", "messages") from error
-        return rendered[0][0]  # the texts come first, one for each conversation
-
-    def _escaped(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._escaped(item) for item in value]
-        if isinstance(value, str):
-            for start, spellings in self._spellings.items():
-                for spelling in spellings if start in value else ():
-                    value = value.replace(spelling, spelling[0] + ESCAPE + spelling[1:])
-        return value
+        return self._markup.rendered(rendered[0][0])  # the texts come first, one for each conversation

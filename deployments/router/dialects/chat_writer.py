@@ -36,7 +36,9 @@ class ChatWriter:
         return [piece | {"delta": {"role": "assistant", "content": None if self._parser else ""}}]
 
     def piece(self, output: Output) -> Json | None:
-        delta = self._delta(self._text.feed(output.tokens, output.finish), last=output.finish is not None)
+        # What the parsers hold back may be the start of a tag, so a reply that is cut short ends before it.
+        whole = output.finish is not None and output.finish.reason != "length"
+        delta = self._delta(self._text.feed(output.tokens, output.finish), last=whole)
         if not (delta or output.finish or (output.tokens and (self._wants_logprobs or self._token_ids))):
             return None
         logprobs = chat_logprobs(self._vocabulary, output.tokens, output.logprobs) if self._wants_logprobs else None

@@ -45,7 +45,7 @@ def thinker(api_plan):
     [
         ({}, "<think>\n日本 < 😁\n</think>\n\nHello</think>", "\n日本 < 😁\n", "Hello</think>"),
         ({}, "<thing> <think>", None, "<thing> <think>"),
-        ({}, "<think>cut short</thi", "cut short</thi", ""),
+        ({}, "<think>cut short</thi", "cut short", ""),
         (OPENED, "So</think>\n\nHello", "So", "Hello"),
         (CONTINUED, " it is</think>Hello", " it is", "Hello"),
         (OFF, "<think>So</think>", None, "<think>So</think>"),

@@ -115,7 +115,9 @@ def test_a_template_without_tools_gets_them_as_text(api):
 
 
 def rendered(chat_template, **fields):
-    tokenizer = SimpleNamespace(chat_template=chat_template, special_tokens_map={}, added_tokens_decoder={})
+    tokenizer = SimpleNamespace(
+        chat_template=chat_template, special_tokens_map={}, added_tokens_decoder={}, all_special_ids=[]
+    )
     return render_conversation(Conversation(**fields), ChatTemplate(tokenizer))
 
 

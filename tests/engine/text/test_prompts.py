@@ -1,9 +1,12 @@
 import pytest
+from tokenizers import normalizers
+from transformers import TokenizersBackend
 
 from engine.errors import RequestError
 from engine.text.chat import ChatTemplate
 from engine.text.prompts import PromptEncoder
 from engine.vocabulary import Vocabulary
+from test_support.models import tiny_tokenizer
 
 
 @pytest.fixture
@@ -49,3 +52,33 @@ def test_ids_must_be_in_both_the_tokenizer_and_the_embedding(encoder, any_tokeni
     for checker, token in ((encoder, -1), (encoder, len(any_tokenizer)), (narrow, 100)):
         with pytest.raises(RequestError, match=f"token id {token},"):
             checker.check_ids([5, token], "prompt")
+
+
+class Counting:
+    def __init__(self, tokenizer):
+        self.tokenizer, self.characters = tokenizer, 0
+
+    def encode_batch_fast(self, texts, **options):
+        self.characters += len(texts[0])
+        return self.tokenizer.encode_batch_fast(texts, **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause", "read"),
+    [
+        ("\x04" * 5_000_000, "32768 have no token", 1 << 15),
+        ("a" + "\x04" * 20_000, "20000 have no token", 1 << 15),
+        ("-" * 5_000_000, "in at most 1048576 bytes", 1 << 20),
+    ],
+    ids=["many that make no token", "within one piece", "very long tokens"],
+)
+def test_the_work_on_a_text_is_bounded_even_if_it_makes_few_tokens(text, cause, read):
+    backend = tiny_tokenizer()
+    backend.normalizer = normalizers.Replace("\x04", "")
+    backend.add_tokens(["-" * 512])
+    tokenizer = TokenizersBackend(tokenizer_object=backend)
+    encoder = PromptEncoder(tokenizer, Vocabulary.from_tokenizer(tokenizer), embedding_rows=10_000)
+    encoder._tokenizer = counting = Counting(encoder._tokenizer)
+    with pytest.raises(RequestError, match=cause):
+        encoder.encode(text, False, 60_000, "prompt")
+    assert counting.characters <= read
