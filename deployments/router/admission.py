@@ -1,4 +1,4 @@
-"""Bounds the requests that a router holds, from their first byte to their last."""
+"""Bounds the requests that a router holds, from the arrival of a whole body to the last byte of its reply."""
 
 import asyncio
 import contextlib
@@ -17,15 +17,23 @@ class Admission:
         self.closed = False
         self._capacity = capacity
 
-    @contextlib.contextmanager
-    def holding(self, count: int, beside: int = 0) -> Iterator[None]:
-        """`beside` is what the same request holds already. Raises `QueueFull`.
+    @property
+    def pressed(self) -> bool:
+        """Whether anyone could be waiting for a place to become free."""
+        return self.closed or self.held >= self._capacity()
+
+    def check(self, count: int, beside: int = 0) -> None:
+        """Raises `QueueFull`. `beside` is what the same request holds already.
 
         One that is larger than the whole queue gets in when it is the only one, or it could never be served.
         """
         capacity = self._capacity()
         if count and self.held + count > capacity and (self.held > beside or capacity <= 0):
             raise QueueFull("The queue is full, at the limit of --max-waiting-requests. Try again later.")
+
+    @contextlib.contextmanager
+    def holding(self, count: int, beside: int = 0) -> Iterator[None]:
+        self.check(count, beside)
         self.held += count
         try:
             yield

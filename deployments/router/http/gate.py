@@ -1,7 +1,10 @@
-"""What a request passes before its body is read: the API key, and a place in the queue."""
+"""The API key and a place in the queue, which a request takes only once its body has arrived."""
 
+import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+import logging
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 
 from fastapi import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -9,14 +12,20 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from deployments.router.admission import Admission, QueueFull
 from deployments.router.backend import Backend, Unavailable
 from deployments.router.http.errors import Unauthorized, error_response
+from deployments.router.http.refusals import RefusalLog
 from deployments.settings.api_keys import is_allowed
 from deployments.wire.messages import Refusal
+
+logger = logging.getLogger("forerun.api")
+
+STALLED_SECONDS = 10.0  # a client that reads nothing for this long loses its place, if others may need it
 
 _OPEN_PATHS = ("/health", "/metrics")
 _REASONS: Mapping[int, Refusal] = {
     400: "invalid",
     401: "unauthorized",
     404: "invalid",
+    408: "invalid",
     413: "too_large",
     429: "queue_full",
     503: "unavailable",
@@ -24,39 +33,100 @@ _REASONS: Mapping[int, Refusal] = {
 
 
 class Gate:
-    """It also counts every POST that is refused, here or further in."""
+    """It also logs every request that is refused, here or further in, and counts those that are POSTs."""
 
     def __init__(self, app: ASGIApp, backend: Backend, key_digests: Sequence[str]) -> None:
         self._app = app
         self._backend = backend
         self._key_digests = key_digests
+        self._log = RefusalLog()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        send = self._recording(scope, send)
+        try:
+            self._check(scope)
+        except (Unauthorized, Unavailable, QueueFull) as error:
+            return await error_response(error)(scope, receive, send)
+        if scope["method"] != "POST":
+            return await self._app(scope, receive, send)
 
-        async def counting_send(message: Message) -> None:
-            if scope["method"] == "POST" and (reason := _REASONS.get(message.get("status", 0))):
-                self._backend.refused(reason)
-            await send(message)
+        async def admitting_receive() -> Message:
+            message = await receive()
+            if message["type"] == "http.request" and not message.get("more_body"):
+                self._check_open()
+                place.enter_context(self._backend.admission.holding(1))
+            return message
 
-        answer: ASGIApp = self._app
-        with contextlib.ExitStack() as stack:
-            try:
-                self._admit(scope, stack)
-            except (Unauthorized, Unavailable, QueueFull) as error:
-                answer = error_response(error)
-            return await answer(scope, receive, counting_send)
+        with contextlib.ExitStack() as place:
+            async with _while_reading(send, self._backend.admission) as watched_send:
+                await self._app(scope, admitting_receive, watched_send)
+        return None
 
-    def _admit(self, scope: Scope, stack: contextlib.ExitStack) -> None:
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
-        guarded = self._key_digests and path not in _OPEN_PATHS
+    def _check(self, scope: Scope) -> None:
+        """What can be told before the body is read."""
+        guarded = self._key_digests and _path(scope) not in _OPEN_PATHS
         if guarded and not is_allowed(dict(scope["headers"]).get(b"authorization", b""), self._key_digests):
             raise Unauthorized("The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
         if scope["method"] == "POST":
-            if self._backend.admission.closed:
-                raise Unavailable("The server is shutting down.")
-            stack.enter_context(self._backend.admission.holding(1))
+            self._check_open()
+            self._backend.admission.check(1)
+
+    def _check_open(self) -> None:
+        if self._backend.admission.closed:
+            raise Unavailable("The server is shutting down.")
+
+    def _recording(self, scope: Scope, send: Send) -> Send:
+        status = 0
+
+        async def recording_send(message: Message) -> None:
+            nonlocal status
+            if "status" in message:
+                status = message["status"]
+            elif status in _REASONS and _path(scope) not in _OPEN_PATHS:
+                self._log.add(scope, status, message["body"])
+                if scope["method"] == "POST":
+                    self._backend.refused(_REASONS[status])
+            await send(message)
+
+        return recording_send
+
+
+def _path(scope: Scope) -> str:
+    return scope["path"].removeprefix(scope.get("root_path", ""))
+
+
+@contextlib.asynccontextmanager
+async def _while_reading(send: Send, admission: Admission) -> AsyncIterator[Send]:
+    """Cuts the block short when its client has stopped reading and its place is needed."""
+    loop, limit = asyncio.get_running_loop(), asyncio.timeout(None)
+    sending_since = math.inf
+    timer: asyncio.TimerHandle
+
+    async def watched_send(message: Message) -> None:
+        nonlocal sending_since
+        sending_since = loop.time()
+        await send(message)
+        sending_since = math.inf
+
+    def look() -> None:
+        nonlocal timer
+        if loop.time() - sending_since >= STALLED_SECONDS and admission.pressed:
+            logger.warning("Dropping a client that has read nothing for %g s, as its place is needed.", STALLED_SECONDS)
+            limit.reschedule(loop.time())
+        else:
+            timer = loop.call_later(STALLED_SECONDS / 4, look)
+
+    timer = loop.call_later(STALLED_SECONDS, look)
+    try:
+        async with limit:
+            yield watched_send
+    except TimeoutError:
+        if not limit.expired():
+            raise
+    finally:
+        timer.cancel()
 
 
 class Admitted(Response):
