@@ -15,6 +15,7 @@ _TITLES = {
     "all processes": "",
 }
 _PARTS = 5
+_TOLERATED_SHARE = 0.1  # of a process's size, for caches that fill and heap that is not given back
 
 
 class MemoryLog:
@@ -25,13 +26,26 @@ class MemoryLog:
     def sample(self) -> None:
         for name, title in _TITLES.items():
             with contextlib.suppress(psutil.Error):
-                processes = sorted(self._server.processes_titled(title), key=psutil.Process.create_time)
+                processes = sorted(self._server.processes_titled(title), key=lambda each: each.create_time())
                 counted = processes[:1] if title else processes
                 self._megabytes[name].append(sum(each.memory_info().rss for each in counted) / 1e6)
+
+    def leaks(self) -> list[str]:
+        """The first fifth is for warming up."""
+        parts = {name: _medians(series) for name, series in self._megabytes.items()}
+        return [
+            f"Memory grew: {name} went from {warm:,.0f} to {last:,.0f} MB."
+            for name, (_, warm, *_, last) in parts.items()
+            if last > warm * (1 + _TOLERATED_SHARE)
+        ]
 
     def table(self) -> str:
         rows = ["| MB, the median of each fifth of the run |" + " |" * _PARTS, "| --- " * (_PARTS + 1) + "|"]
         for name, series in self._megabytes.items():
-            medians = (f"{np.median(part):,.0f}" for part in np.array_split(series, _PARTS))
+            medians = (f"{megabytes:,.0f}" for megabytes in _medians(series))
             rows.append(f"| {name} | {' | '.join(medians)} |")
         return "\n".join(rows)
+
+
+def _medians(series: list[float]) -> list[float]:
+    return [float(np.median(part)) for part in np.array_split(series, _PARTS)]

@@ -81,6 +81,7 @@ EXTREMES = (
     Extreme("as many numbers as allowed", lambda: [_padded(b"1.5e300", MAX_VALUES - 9)]),
     Extreme("a prompt of 2,000,000 token ids", lambda: [_request(prompt=[300] * 2_000_000)]),
     Extreme("a message of 30 MB", lambda: [_request(messages=[{"role": "user", "content": "a <|b " * 5_000_000}])]),
+    Extreme("5,000,000 control characters", lambda: [_request(prompt="\x04" * 5_000_000)]),
     Extreme("24 prompts of 30 MB at once", lambda: [b'{"prompt": "%s"}' % (b"a b " * 7_500_000)] * 24),
     Extreme("1,024 prompts of 30,000 tokens", lambda: [_request(prompt=["~" * 30_000] * 1024)]),
     Extreme("a prediction of 30 MB", lambda: [_request(prediction={"content": "a b " * 7_500_000})]),

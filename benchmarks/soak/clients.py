@@ -30,13 +30,17 @@ class WrongAnswer(Exception):
     pass
 
 
+def words(rng: random.Random, count: int) -> str:
+    return " ".join(rng.choices(_WORDS, k=count))
+
+
 def _body(rng: random.Random) -> Json:
     """Prompts share one of a few beginnings, so that the prefix cache and the routing have work."""
-    words = random.Random(rng.randrange(8)).choices(_WORDS, k=60) + rng.choices(_WORDS, k=rng.randint(1, 60))
+    prompt = f"{words(random.Random(rng.randrange(8)), 60)} {words(rng, rng.randint(1, 60))}"
     options = {"top_p": 0.8, "top_k": 20, "repetition_penalty": 1.2, "presence_penalty": 0.5, "n": 2, "stop": " cat"}
     chosen = {name: value for name, value in options.items() if rng.random() < 0.25}
     always = {"seed": rng.getrandbits(32), "temperature": rng.choice([0, 0.8]), "max_tokens": rng.randint(1, 200)}
-    return {"prompt": " ".join(words), "return_token_ids": True, **always, **chosen}
+    return {"prompt": prompt, "return_token_ids": True, **always, **chosen}
 
 
 def _chunks(http: httpx.Client, body: Json) -> Iterator[Json]:
@@ -132,4 +136,3 @@ def bad_request(http: httpx.Client, rng: random.Random) -> None:
 
 Client = Callable[[httpx.Client, random.Random], None]
 QUICK_MIX: tuple[tuple[Client, float], ...] = ((seeded, 3), (grammar, 2), (prediction, 2), (abort, 2), (bad_request, 1))
-FULL_MIX = (*QUICK_MIX, (slow_reader, 0.05))
