@@ -8,9 +8,9 @@ from typing import NamedTuple
 from engine.scheduling.entry import Entry
 
 STRETCH = 2.8  # a step with prompts against one without: gaps stay under 3×, and prompts get over 60% of the time
-BRISK_SECONDS = 0.25  # of a step with no stream in it, so that a request that arrives waits little
+BRISK_SECONDS = 0.1  # of a step with no stream in it, so that a request that arrives waits little
 LONGEST_SECONDS = 2.0  # but up to this for `EFFICIENT_ROWS`, as fewer would stream all the weights for too little
-EFFICIENT_ROWS = 192
+EFFICIENT_ROWS = 96
 FIRST_ROWS = 4  # beside streams, until a step has been timed
 
 _NEAR_TOKENS = 1024  # a context this long is taken to double a row's cost. It only has to be the right order.
