@@ -23,7 +23,6 @@ from engine.plan import Plan
 from engine.protocol import Request, Sampling, Stopping
 from engine.ranks.rank import Rank
 from engine.resolve import resolve
-from engine.text.tokenizer import load_tokenizer
 from engine.vocabulary import Vocabulary
 from engine.worker.generation import Generation, Language
 from forerun_kernels.cpu import CpuKernels
@@ -45,7 +44,7 @@ def seconds(action: Callable[[], object], repeats: int = 1) -> float:
 class Steps:
     def __init__(self, plan: Plan, kernels: CpuKernels) -> None:
         self._plan, self._kernels = plan, kernels
-        vocabulary = Vocabulary.from_tokenizer(load_tokenizer(plan.config))
+        vocabulary = Vocabulary.from_tokenizer(plan.tokenizer)
         self._language = Language(vocabulary, len(vocabulary.token_bytes), frozenset(), 1 << 20)
         sources = sorted(Path(__file__).parents[1].glob("engine/**/*.py"))
         self._text = vocabulary.encode("".join(source.read_text() for source in sources))

@@ -1,5 +1,6 @@
 """The configuration joined with the facts of its models: plain data, resolved once and sent to every process."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from engine.checkpoint.spec import ModelSpec
 from engine.config import Config
 from engine.protocol import Sampling
+from engine.tokenizer_spec import TokenizerSpec
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class DraftSpec:
 class Plan:
     config: Config
     target: ModelSpec
+    tokenizer: TokenizerSpec
     max_model_len: int
     eos_ids: tuple[int, ...]
     sampling_defaults: Sampling
@@ -40,7 +43,7 @@ class Plan:
         """Replicas give the same tokens for the same request if this is equal. A redeployment may change it."""
         config = self.config
         weights = self.target, config.load_format, config.kernels, config.tensor_parallel_size
-        return *weights, config.tokenizer, self.max_model_len, self.eos_ids
+        return *weights, hashlib.sha256(self.tokenizer.compressed_json).digest(), self.max_model_len, self.eos_ids
 
     @property
     def models(self) -> tuple[ModelSpec, ...]:

@@ -16,6 +16,7 @@ from engine.model.cache import count_blocks
 from engine.model.shard import Shard, check_heads
 from engine.plan import Plan
 from engine.text.tokenizer import load_tokenizer
+from engine.tokenizer_spec import TokenizerSpec
 
 
 def resolve(config: Config) -> Plan:
@@ -24,10 +25,10 @@ def resolve(config: Config) -> Plan:
     settings = read_settings(files, _overrides(config))
     target = model_spec(files, settings, config.dtype, config.max_model_len, config.quantization)
     max_model_len = _max_model_len(config, target)
-    own = files.read_json(generation.FILE) or {}
+    own = generation.own_generation_config(files)
     chosen = generation.chosen_generation_config(config.generation_config, own)
 
-    tokenizer = load_tokenizer(config)
+    tokenizer = load_tokenizer(config, files)
     vocabulary = tokenizer.get_vocab()
     check_embedding(target, vocabulary)
     check_heads(target, config.tensor_parallel_size)
@@ -35,6 +36,7 @@ def resolve(config: Config) -> Plan:
     plan = Plan(
         config=config,
         target=target,
+        tokenizer=TokenizerSpec.of(tokenizer),
         max_model_len=max_model_len,
         eos_ids=generation.eos_ids(len(vocabulary), tokenizer.eos_token_id, *declared_eos),
         sampling_defaults=generation.sampling_defaults(chosen),

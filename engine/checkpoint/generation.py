@@ -1,5 +1,6 @@
 """What a checkpoint says about generating: where to stop, and how to sample unless a request says otherwise."""
 
+import logging
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +10,17 @@ from engine.checkpoint.files import ModelFiles
 from engine.errors import StartupError
 from engine.protocol import Sampling
 
+logger = logging.getLogger("forerun")
+
 FILE = "generation_config.json"
+
+
+def own_generation_config(files: ModelFiles) -> Mapping[str, Any]:
+    if files.cache_only and not files.look_on_disk(FILE)[1]:
+        logger.warning(
+            "The download cache has no %s of %s, so its defaults and stops are not used.", FILE, files.source
+        )
+    return files.read_json(FILE) or {}
 
 
 def chosen_generation_config(flag: str, own: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -20,7 +20,7 @@ class Quantization:
 @dataclass(frozen=True)
 class ModelSpec:
     source: str  # a hub name or an absolute folder
-    revision: str | None
+    revision: str | None  # on the hub, the commit that was resolved at deployment
     dtype: DType
     layers: int
     hidden: int

@@ -18,7 +18,6 @@ from engine.plan import Plan
 from engine.protocol import Capacity, Grammar
 from engine.ranks.peers import Peers
 from engine.ranks.rank import Rank
-from engine.text.tokenizer import load_tokenizer
 from engine.vocabulary import Vocabulary
 from engine.worker import gpu_memory
 from engine.worker.generation import Language
@@ -49,7 +48,7 @@ def start_worker(plan: Plan, threads: int | None = None, peers: Peers | None = N
     Without `grammars` it needs none of their libraries, as on a machine that only checks the kernels.
     """
     with _started(plan, peers or Peers(), threads) as rank:
-        vocabulary = Vocabulary.from_tokenizer(load_tokenizer(plan.config))
+        vocabulary = Vocabulary.from_tokenizer(plan.tokenizer)
         loaded = _load(plan, rank)
         target, model = _models(plan, rank, loaded)
 

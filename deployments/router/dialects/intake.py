@@ -23,7 +23,6 @@ from engine.text import thinking
 from engine.text.chat import ChatTemplate
 from engine.text.prompts import PromptEncoder
 from engine.text.stream import TextRules
-from engine.text.tokenizer import load_tokenizer
 from engine.text.tools import Named, Tool, ToolCallParser, ToolChoice, pick_format, tools_grammar
 from engine.vocabulary import Vocabulary
 
@@ -32,7 +31,7 @@ _TOKENIZE_LIMIT = 1 << 18  # past most contexts, since clients ask by how much a
 
 class Intake:
     def __init__(self, plan: Plan) -> None:
-        tokenizer = load_tokenizer(plan.config)
+        tokenizer = plan.tokenizer
         self.vocabulary = Vocabulary.from_tokenizer(tokenizer)
         self._plan = plan
         self._token_limit = max(plan.max_model_len, _TOKENIZE_LIMIT)

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from engine.checkpoint.config_json import check_embedding, model_spec, read_settings
 from engine.checkpoint.files import ModelFiles
 from engine.config import Config
 from engine.drafting.interface import Context, DraftModel, Guess, LoadedDraft
@@ -23,7 +22,6 @@ from engine.model.shard import Shard, check_heads
 from engine.model.weights import Weights, draft_bits, load_weights, megabytes
 from engine.plan import DraftSpec, Plan
 from engine.ranks.rank import Rank
-from engine.text.tokenizer import load_tokenizer
 from forerun_kernels.protocol import Kernels
 from forerun_kernels.sampling import NO_TOKEN
 
@@ -118,11 +116,14 @@ class ModelLoader:
 
     def read(self, plan: Plan, files: ModelFiles) -> DraftSpec:
         """--revision, --tokenizer, --quantization, --rope-scaling and --hf-overrides describe the target alone."""
+        # These load transformers, which the worker has no use for.
+        from engine.checkpoint.config_json import check_embedding, model_spec, read_settings
+        from engine.text.tokenizer import load_tokenizer
+
         config, speculation = plan.config, plan.config.speculative_config
         model = model_spec(files, read_settings(files, {}), config.dtype, plan.draft_max_len)
-        own = Config(files.source, revision=files.revision, download_dir=config.download_dir)
-        vocabulary = load_tokenizer(own).get_vocab()
-        if vocabulary != load_tokenizer(config).get_vocab():
+        vocabulary = load_tokenizer(Config(files.source), files).get_vocab()
+        if vocabulary != plan.tokenizer.backend_tokenizer.get_vocab():
             raise StartupError(
                 f"The draft model {speculation.model} has another tokenizer than {config.model}, so it cannot draft."
             )

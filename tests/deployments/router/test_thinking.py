@@ -35,7 +35,9 @@ CALL = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
 
 @pytest.fixture(scope="module")
 def thinker(api_plan):
-    with serve(replace(api_plan, config=replace(api_plan.config, chat_template=TEMPLATE)), ScriptedBackend()) as served:
+    with serve(
+        replace(api_plan, tokenizer=replace(api_plan.tokenizer, chat_template=TEMPLATE)), ScriptedBackend()
+    ) as served:
         yield served
 
 

@@ -37,7 +37,9 @@ def second_turn(arguments='{"city": "Oslo"}'):
 
 @pytest.fixture(scope="module")
 def native(api_plan):
-    with serve(replace(api_plan, config=replace(api_plan.config, chat_template=TEMPLATE)), ScriptedBackend()) as served:
+    with serve(
+        replace(api_plan, tokenizer=replace(api_plan.tokenizer, chat_template=TEMPLATE)), ScriptedBackend()
+    ) as served:
         yield served
 
 
