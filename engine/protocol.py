@@ -5,7 +5,7 @@ A step closes the gap. The worker owns the tokens and the scheduler only grants 
 scheduler can plan a step before it has seen the result of the one before.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 ProposerName = str  # one of `engine.drafting.registry.LABELS`
@@ -60,6 +60,13 @@ class Request:
     quarantined: bool = False  # it may be what killed a replica, so its next tokens are made with nothing beside it
 
 
+class ReplicaFingerprint(NamedTuple):
+    """Two replicas of one plan give the same bits if this is equal."""
+
+    weights: frozenset[str] = frozenset()  # digests of a folder's files, as the replica's machines have them
+    arithmetic: tuple[str, ...] = ()  # of each rank
+
+
 @dataclass(frozen=True)
 class Capacity:
     """What a worker that has started tells its scheduler."""
@@ -71,6 +78,7 @@ class Capacity:
     token_budget: int  # rows a step: prompt chunks, last tokens and drafts
     first_lookahead: int  # slots for drafts until a request's first `Output` says otherwise
     prefix_caching: bool
+    fingerprint: ReplicaFingerprint = field(default_factory=ReplicaFingerprint)
 
 
 class Start(NamedTuple):
@@ -137,6 +145,7 @@ class Output(NamedTuple):
     accepted: int = 0  # the first this many draft tokens were committed
     lookahead: int = 0  # draft tokens that the request could use in a step to come
     finish: Finish | None = None
+    reproducible: bool = True  # a router clears this after a failover to a replica that rounds in another way
 
 
 class Phases(NamedTuple):

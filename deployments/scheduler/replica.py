@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Coroutine, Iterable, Iterator
+from importlib.metadata import version
 from typing import Protocol
 
 from deployments.scheduler.metrics import Metrics
@@ -12,7 +13,7 @@ from deployments.scheduler.traffic import Traffic
 from deployments.wire.channel import Address, ChannelClosed, connect
 from deployments.wire.messages import HEARTBEAT_SECONDS, Counts, Hello, Scrape, Scraped, Submit, ToReplica, Withdraw
 from engine.plan import Plan
-from engine.protocol import Capacity, Finish, Output, Step, StepResult
+from engine.protocol import Capacity, Finish, Output, ReplicaFingerprint, Step, StepResult
 from engine.scheduling.scheduler import Scheduler
 
 logger = logging.getLogger("forerun")
@@ -40,6 +41,8 @@ class Replica:
         """`label` stands in the metrics, and `name` lets a router end the process."""
         self.failure: str | None = None
         self._name = name
+        weights, arithmetic = capacity.fingerprint
+        self._fingerprint = ReplicaFingerprint(weights, (*arithmetic, f"forerun {version('forerun')}"))
         self._worker = worker
         self._scheduler = Scheduler(capacity)
         self._metrics = Metrics(plan, label)
@@ -93,7 +96,7 @@ class Replica:
         with self._failing_on_error(), contextlib.ExitStack() as stack, contextlib.suppress(ChannelClosed):
             stack.callback(self._routers.remove, router)
             channel = stack.enter_context(contextlib.closing(await connect(router)))
-            channel.send(Hello(self._name))
+            channel.send(Hello(self._name, self._fingerprint))
             self._report()  # the others get the changes so far, which the full list already includes
             link = RouterLink(channel, self._scheduler.pool.prefix_hashes())
             self._links.add(link)

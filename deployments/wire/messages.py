@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from prometheus_client import Metric
 
-from engine.protocol import Output, Request
+from engine.protocol import Output, ReplicaFingerprint, Request
 
 Refusal = Literal["queue_full", "unauthorized", "invalid", "too_large", "unavailable"]
 
@@ -40,6 +40,7 @@ class Hello(NamedTuple):
     """A replica's first message."""
 
     name: str
+    fingerprint: ReplicaFingerprint
 
 
 class Report(NamedTuple):

@@ -16,6 +16,7 @@ from engine.model.decoder import Decoder
 from engine.model.weights import Weights, load_weights, megabytes
 from engine.plan import Plan
 from engine.protocol import Capacity, Grammar
+from engine.ranks.fingerprint import replica_fingerprint
 from engine.ranks.peers import Peers
 from engine.ranks.rank import Rank
 from engine.vocabulary import Vocabulary
@@ -51,6 +52,7 @@ def start_worker(plan: Plan, threads: int | None = None, peers: Peers | None = N
         vocabulary = Vocabulary.from_tokenizer(plan.tokenizer)
         loaded = _load(plan, rank)
         target, model = _models(plan, rank, loaded)
+        fingerprint = replica_fingerprint(plan, rank)
 
     config = plan.config
     proposers = free_proposers(plan, vocabulary)
@@ -64,6 +66,7 @@ def start_worker(plan: Plan, threads: int | None = None, peers: Peers | None = N
         token_budget=loaded.token_budget,
         first_lookahead=speculation.first_lookahead,
         prefix_caching=config.enable_prefix_caching,
+        fingerprint=fingerprint,
     )
     vocab = min(len(vocabulary.token_bytes), plan.target.vocab)
     language = Language(vocabulary, vocab, frozenset(plan.eos_ids), plan.max_model_len)
@@ -75,6 +78,7 @@ def start_follower(plan: Plan, peers: Peers, threads: int | None = None) -> Rank
     """A rank other than 0, ready to `follow`."""
     with _started(plan, peers, threads) as rank:
         _models(plan, rank, _load(plan, rank))
+        replica_fingerprint(plan, rank)
     return rank
 
 

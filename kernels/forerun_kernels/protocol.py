@@ -128,6 +128,10 @@ class Kernels(Protocol[M, C]):
     def description(self) -> str:
         """For the start-up log, such as `cpu (avx512_bf16, 2 threads)`."""
 
+    @property
+    def arithmetic(self) -> str:
+        """Names the instruction set or the device. Back ends that agree in this round in the same way."""
+
     def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> M:
         """Copy weight [outputs, inputs] (bfloat16, float16, float32 or quantized) and bias [outputs].
 

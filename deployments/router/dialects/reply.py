@@ -63,6 +63,8 @@ class Reply:
             raise errors.GenerationFailed(output.finish.error)
         if output.finish and self._job.prompt_only:
             output = output._replace(tokens=(), logprobs=(), drafted_by=(), accepted=0, finish=Finish("length"))
+        if not output.reproducible:
+            self._head["reproducible"] = False
         self._tally.add(output)
         return self._job.writers[output.request_id].piece(output)
 

@@ -56,13 +56,14 @@ class Fleet:
     async def generate(self, choices: Sequence[Request]) -> AsyncGenerator[Output, None]:
         request = InFlightRequest(choices)
         while True:
-            links = await self._usable(request.resumed)
+            links = request.fitting(await self._usable(request.resumed))
             submit = request.submission()
             hashes = self._prefix_hashes(submit.choices[0]) if len(links) > 1 else {}
-            with choose(links, hashes, self._config).running(submit, hashes.keys()) as mailbox:
+            link = choose(links, hashes, self._config)
+            with link.running(submit, hashes.keys()) as mailbox:
                 self._mailboxes.add(mailbox)
                 while isinstance(arrival := await mailbox.get(), Output):
-                    yield request.record(arrival)
+                    yield request.record(arrival, link.fingerprint)
                     if not request.unfinished:
                         return
             request.interrupted(arrival)
@@ -109,7 +110,8 @@ class Fleet:
 
     async def _follow(self, channel: Channel) -> None:
         hello: Hello = await channel.receive()
-        link = ReplicaLink(channel, hello.name)
+        link = ReplicaLink(channel, hello.name, hello.fingerprint)
+        _log_difference(link, self.serving)
         self._links.append(link)
         self._stir()
         try:
@@ -149,6 +151,17 @@ class Fleet:
     def _stir(self) -> None:
         self._stirred.set()
         self._stirred.clear()
+
+
+def _log_difference(new: ReplicaLink, others: Sequence[ReplicaLink]) -> None:
+    own = new.fingerprint
+    if any(other.fingerprint.weights != own.weights for other in others):
+        logger.warning("A new replica has loaded other weights than the rest. No answer will move between them.")
+    elif differing := {other.fingerprint.arithmetic for other in others} - {own.arithmetic}:
+        new_kind, old_kind = ", ".join(own.arithmetic), ", ".join(min(differing))
+        logger.warning(
+            "A new replica (%s) rounds unlike another (%s), so their answers may differ.", new_kind, old_kind
+        )
 
 
 def _move_requests(link: ReplicaLink, fate: str) -> None:

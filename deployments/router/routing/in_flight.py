@@ -4,10 +4,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from deployments.router.backend import Poisonous
-from deployments.router.routing.replica_link import Break
+from deployments.router.backend import Poisonous, Unavailable
+from deployments.router.routing.replica_link import Break, ReplicaLink
 from deployments.wire.messages import Submit
-from engine.protocol import Output, Request
+from engine.protocol import Output, ReplicaFingerprint, Request
 
 _LOSSES_TO_QUARANTINE = 2
 
@@ -28,10 +28,20 @@ class InFlightRequest:
         self._attempt = 0
         self._losses = 0  # since the last token
         self._failover = False
+        self._origin: ReplicaFingerprint | None = None  # of the replica that began the answer
+        self._reproducible = True
 
     @property
     def resumed(self) -> bool:
         return self._attempt > 0
+
+    def fitting(self, links: Sequence[ReplicaLink]) -> Sequence[ReplicaLink]:
+        """Those that go on with the same bits, or failing that with the same weights. Raises `Unavailable`."""
+        if (origin := self._origin) is None:
+            return links
+        if same_weights := [link for link in links if link.fingerprint.weights == origin.weights]:
+            return [link for link in same_weights if link.fingerprint == origin] or same_weights
+        raise Unavailable("The replica that began this answer has gone, and the others have loaded different weights.")
 
     def submission(self) -> Submit:
         choices = (
@@ -46,12 +56,15 @@ class InFlightRequest:
         )
         return Submit(tuple(choices), self._failover, time.monotonic() - self._began)
 
-    def record(self, output: Output) -> Output:
+    def record(self, output: Output, source: ReplicaFingerprint) -> Output:
         """Returns the output as a replica that had run the request from its start would have sent it."""
         progress = self.unfinished.pop(output.request_id) if output.finish else self.unfinished[output.request_id]
         if output.tokens:
             progress.tokens += output.tokens
             self._losses = 0
+        if output.tokens or output.prompt_logprobs:
+            self._origin = self._origin or source
+            self._reproducible &= source == self._origin
         if progress.cached_tokens is None:
             progress.cached_tokens = min(output.cached_tokens, len(progress.request.prompt) - 1)
         repeated = progress.scores_told - progress.scores_seen
@@ -63,6 +76,7 @@ class InFlightRequest:
             request_id=progress.request.id,
             cached_tokens=progress.cached_tokens,
             prompt_logprobs=output.prompt_logprobs[repeated:],
+            reproducible=self._reproducible,
         )
 
     def interrupted(self, reason: Break) -> None:

@@ -10,7 +10,7 @@ from prometheus_client import Metric
 from deployments.router.routing.prefix_index import PrefixIndex
 from deployments.wire.channel import Channel, ChannelClosed
 from deployments.wire.messages import Report, Scrape, Scraped, Submit, ToRouter, Withdraw
-from engine.protocol import Output
+from engine.protocol import Output, ReplicaFingerprint
 
 SILENT_BEATS = 4  # a scheduler never computes, so one that misses this many is frozen or cut off
 MOST_UNREAD = 512  # outputs of one prompt
@@ -36,9 +36,10 @@ class Mailbox(asyncio.Queue[Output | Break]):
 
 
 class ReplicaLink:
-    def __init__(self, channel: Channel, name: str) -> None:
+    def __init__(self, channel: Channel, name: str, fingerprint: ReplicaFingerprint) -> None:
         self.channel = channel
         self.name = name
+        self.fingerprint = fingerprint
         self.prefix_index = PrefixIndex()
         self.others = 0
         self.draining = False

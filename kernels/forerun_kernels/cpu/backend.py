@@ -54,6 +54,10 @@ class CpuKernels:
     def description(self) -> str:
         return f"cpu ({self.isa}, {self.threads} thread{'s' * (self.threads > 1)})"
 
+    @property
+    def arithmetic(self) -> str:
+        return self.isa
+
     def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> CpuMatrix:
         source = Unpacked(weight, bias)
         shape = source.outputs, source.columns

@@ -43,6 +43,10 @@ class TritonKernels:
             return "triton (interpreted on the CPU: slow, for tests)"
         return f"triton ({torch.cuda.get_device_name(self.device)}, CUDA graphs {'on' if self._graphs else 'off'})"
 
+    @property
+    def arithmetic(self) -> str:
+        return "Triton's interpreter" if INTERPRETED else torch.cuda.get_device_name(self.device)
+
     def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> TiledMatrix:
         return matrix.pack(weight, bias, self.device)
 

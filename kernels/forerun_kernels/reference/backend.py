@@ -29,6 +29,7 @@ class ReferenceKernels:
     device = torch.device("cpu")
     platform = HostPlatform()
     description = "reference (slow, for tests)"
+    arithmetic = f"torch's {torch.backends.cpu.get_cpu_capability()}"
 
     def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> PlainMatrix:
         weight = copy.deepcopy(weight) if isinstance(weight, Quantized) else weight.clone()

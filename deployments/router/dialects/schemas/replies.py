@@ -63,6 +63,7 @@ class Generated(Reply):
     model: str
     usage: Usage
     metrics: Metrics
+    reproducible: bool = Field(True, description="False, and only then present, after a failover to other arithmetic.")
 
 
 class Choice(Reply):
