@@ -58,11 +58,11 @@ setup_commands:
 head_setup_commands:
   - ~/forerun/.venv/bin/pip install --constraint ~/forerun/constraints.txt boto3
 
-# The two variables let a slow client hold back its own request: docs/cluster.md.
+# The variables let a slow client hold back its own request, and keep Serve's proxy from nice 15: docs/cluster.md.
 head_start_ray_commands:
   - ray stop
   - >-
-    ulimit -n 65536; RAY_SERVE_PROXY_USE_GRPC=1 RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP=0
+    ulimit -n 65536; RAY_SERVE_PROXY_USE_GRPC=1 RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP=0 RAY_worker_niceness=0
     ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:

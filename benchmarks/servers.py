@@ -72,27 +72,27 @@ class Server:
         raise BenchError(f"A server did not start; see {self._log}.")
 
     def send(self, number: signal.Signals) -> None:
-        for process in self._processes():
+        for process in self.processes():
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
 
     def peak_bytes(self) -> int:
         peak = 0
-        for process in self._processes():
+        for process in self.processes():
             with suppress(OSError):
                 status = Path(f"/proc/{process.pid}/status").read_text().splitlines()
                 peak = max([peak, *(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM:"))])
         return peak
 
     def stop(self) -> None:
-        processes = self._processes()
+        processes = self.processes()
         self.send(signal.SIGCONT)
         self._process.terminate()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(STOP_SECONDS)
         end(set(processes))
 
-    def _processes(self) -> list[psutil.Process]:
+    def processes(self) -> list[psutil.Process]:
         if self._process.poll() is not None:
             return []
         root = psutil.Process(self._process.pid)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import uuid
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,15 +10,17 @@ from typing import Any
 import ray
 from ray import serve
 
-from deployments.logs import log_to_terminal
-from deployments.ray_internals import HEAD_RESOURCE
+from deployments.logs import arguments_are_hidden, log_to_terminal
+from deployments.ray_internals import HEAD_RESOURCE, around_next_connection, command_line_hidden
 from deployments.router.deployment import Router
 from deployments.scaling import DRAIN_SECONDS, replica_options
 from deployments.scheduler.deployment import SchedulerReplica
 from deployments.scheduler.worker_link import RankActors
+from deployments.settings.actor_environment import actor_environment
 from deployments.settings.flags import Launch
-from deployments.settings.preparation import prepare, with_absolute_paths
+from deployments.settings.preparation import prepare, prepare_apart, with_absolute_paths
 from deployments.settings.reading import read_keys
+from deployments.signals import sigterm_as_ctrl_c
 from deployments.worker.actors import FollowerActor, WorkerActor
 from deployments.worker.placement import place, survey
 from engine.config import Config
@@ -28,23 +31,35 @@ logger = logging.getLogger("forerun")
 
 _OPEN_CALLS = 100_000  # requests queue in a scheduler, which can batch and order them, and never in Serve
 
-# Both deployments are purely asynchronous, so Serve's extra threads would only add hand-overs.
-_ONE_EVENT_LOOP = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0"}
-
 # A router holds its clients' connections, so it stays off the nodes that come and go.
 _ON_THE_HEAD = {"resources": {HEAD_RESOURCE: 0.001}}
 
 
 def build(arguments: Mapping[str, Any]) -> serve.Application:
     log_to_terminal()
-    if ray.is_initialized() and arguments.keys() & {"api_key", "api-key"}:
-        logger.warning("Serve has written this file's args to its log, api_key too. Use FORERUN_API_KEY instead.")
+    return _build_in_task(arguments) if ray.is_initialized() else _build_in_driver(arguments)
+
+
+def _build_in_task(arguments: Mapping[str, Any]) -> serve.Application:
+    """Serve builds a config file's application in a process that ends afterwards, and reports its exception."""
+    if arguments.keys() & {"api_key", "api-key"} and not arguments_are_hidden():
+        logger.warning(
+            "Serve may have logged this file's args, api_key too. "
+            "Copy the runtime_env of deployments/serve.yaml, or use FORERUN_API_KEY."
+        )
     try:
         return bind(prepare(with_absolute_paths(read_keys(arguments))))
     except StartupError as error:
-        if ray.is_initialized():  # Serve builds a config file's application in a task, and reports its exception
-            raise StartupError(str(error)) from None
+        raise StartupError(str(error)) from None
+
+
+def _build_in_driver(arguments: Mapping[str, Any]) -> serve.Application:
+    try:
+        application = bind(prepare_apart(with_absolute_paths(read_keys(arguments))).result())
+    except StartupError as error:
         raise SystemExit(f"forerun: {error}") from None
+    around_next_connection(sigterm_as_ctrl_c(), command_line_hidden())
+    return application
 
 
 def _log_gpu_settings(config: Config) -> None:
@@ -65,7 +80,9 @@ def bind(
     if not placement.gpus:
         _log_gpu_settings(config)
         plan = replace(plan, replicas_per_machine=math.ceil(config.data_parallel_size / cluster.machines))
-    actor = {"num_cpus": 0, "runtime_env": {"env_vars": _ONE_EVENT_LOOP}}
+    actor: dict[str, Any] = {"num_cpus": 0}
+    if not private:  # a private Ray has these from its start, and no agent to set them
+        actor["runtime_env"] = {"env_vars": actor_environment()}
     shared: dict[str, Any] = {
         "max_ongoing_requests": _OPEN_CALLS,
         "graceful_shutdown_timeout_s": DRAIN_SECONDS,
@@ -83,4 +100,4 @@ def bind(
     )(SchedulerReplica)
     router = serve.deployment(name="Router", ray_actor_options=actor | _ON_THE_HEAD, **shared)(serve.ingress()(Router))
     ranks = RankActors(worker, FollowerActor, placement.cpus, placement.gpus)
-    return router.bind(plan, scheduler.bind(plan, ranks), private)
+    return router.bind(plan, scheduler.bind(plan, ranks), private, uuid.uuid4().hex)

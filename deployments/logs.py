@@ -14,3 +14,16 @@ def log_to_terminal(name: str = "forerun") -> None:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False
+
+
+def hide_arguments() -> None:
+    """A setup hook for the process in which Serve builds a config file's application, after it logs the `args`."""
+    logging.getLogger("ray.serve").addFilter(_without_arguments)
+
+
+def arguments_are_hidden() -> bool:
+    return _without_arguments in logging.getLogger("ray.serve").filters
+
+
+def _without_arguments(record: logging.LogRecord) -> bool:
+    return " with arguments {" not in str(record.msg)

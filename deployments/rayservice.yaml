@@ -16,6 +16,8 @@ spec:
     applications:
       - name: forerun
         import_path: deployments.app:build
+        runtime_env:  # keeps the args, and any api_key among them, out of Serve's log
+          env_vars: {__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR: deployments.logs.hide_arguments}
         args:  # the flags of `forerun serve`, with underscores: docs/flags.md
           model: HuggingFaceTB/SmolLM2-1.7B-Instruct
           kernels: triton  # no GPU may be up yet when the application is built
@@ -53,6 +55,8 @@ spec:
                 - name: RAY_SERVE_PROXY_USE_GRPC  # with the next, lets a slow client hold back its own request
                   value: "1"
                 - name: RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP
+                  value: "0"
+                - name: RAY_worker_niceness  # Serve's proxy would run at nice 15
                   value: "0"
               ports:
                 - {name: gcs-server, containerPort: 6379}

@@ -10,5 +10,7 @@ logging_config:
 applications:
   - name: forerun
     import_path: deployments.app:build
+    runtime_env:  # keeps the args, and any api_key among them, out of Serve's log
+      env_vars: {__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR: deployments.logs.hide_arguments}
     args:  # the flags of `forerun serve`, with underscores: docs/flags.md
       model: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
 
 import ray
 from ray import serve
@@ -16,10 +17,13 @@ from ray.serve.exceptions import RayServeException
 
 from deployments import ray_internals
 from deployments.app import bind
+from deployments.cli.log_relay import relaying_logs
 from deployments.cli.private_ray import OBJECT_STORE_BYTES
-from deployments.cli.processes import ending_descendants, shielding_children
+from deployments.cli.processes import ending_descendants
 from deployments.scaling import DRAIN_SECONDS
+from deployments.settings.actor_environment import actor_environment
 from deployments.settings.flags import Launch
+from deployments.signals import shielding_children
 from engine.errors import StartupError
 from engine.plan import Plan
 
@@ -30,11 +34,13 @@ _FLUSH_SECONDS = 2  # for the last bytes to reach their clients
 @contextlib.contextmanager
 def private(folder: Path) -> Iterator[None]:
     """The environment must already be that of `private_environment`."""
+    os.environ.update(actor_environment())
     try:
         # Ray puts the working folder first on every process's import path, and draining needs Ray alive.
-        with contextlib.chdir(folder), shielding_children():
+        with contextlib.chdir(folder), shielding_children(), ray_internals.lean_node():
             _start_ray()
-        yield
+        with relaying_logs(ray_internals.logs_folder()):
+            yield
     finally:
         with ending_descendants():  # Ray does not wait for its workers to go
             ray.shutdown()
@@ -42,22 +48,27 @@ def private(folder: Path) -> Iterator[None]:
 
 def _start_ray() -> None:
     try:
-        ray.init(
-            address="local",
+        _connect(
+            "local",
             num_cpus=os.cpu_count(),  # Ray would round a quota of half a core down to none
             include_dashboard=False,
+            log_to_driver=False,
             object_store_memory=OBJECT_STORE_BYTES,
-            logging_level=logging.ERROR,
         )
     except Exception as error:  # on a machine that is too busy, Ray raises a bare `Exception`
         raise StartupError(f"Ray did not start: {_cause(str(error))}") from None
+
+
+def _connect(address: str, **options: Any) -> None:
+    with ray_internals.command_line_hidden():
+        ray.init(address=address, logging_level=logging.ERROR, **options)
 
 
 @contextlib.contextmanager
 def joined(address: str) -> Iterator[None]:
     """Leaves the cluster as it was found."""
     try:
-        ray.init(address=address, logging_level=logging.ERROR)
+        _connect(address)
     except (OSError, ValueError, RuntimeError, AuthenticationError) as error:
         raise StartupError(f"Cannot join the Ray cluster at {address}: {_cause(str(error))}") from None
     with contextlib.ExitStack() as stack:

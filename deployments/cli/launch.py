@@ -1,9 +1,7 @@
 """`forerun serve`: start or join a Ray, deploy, wait for a signal, and leave nothing behind."""
 
 import logging
-import multiprocessing
 import os
-from concurrent.futures import Future, ProcessPoolExecutor
 
 from deployments.cli.private_ray import private_environment, private_folder
 from deployments.cli.processes import (
@@ -13,13 +11,16 @@ from deployments.cli.processes import (
     interrupt_on_signals,
     wait_for_termination,
 )
+from deployments.heap import settle_heap
 from deployments.router.http.listener import bind_port
 from deployments.settings.flags import Launch
-from deployments.settings.preparation import prepare, with_absolute_paths
+from deployments.settings.preparation import prepare_apart, with_absolute_paths
 from engine.config import Config
-from engine.plan import Plan
 
 logger = logging.getLogger("forerun")
+
+# This process has no event loop for Serve's handles, whatever the shell has exported for the cluster's proxy.
+_HANDLES = {"RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "1"}
 
 
 def launch(config: Config, where: Launch) -> None:
@@ -30,28 +31,21 @@ def launch(config: Config, where: Launch) -> None:
         bind_port(where).close()  # an error need not wait for Ray
     interrupt_on_signals()
     with private_folder() as folder, ending_descendants():
-        plan = _prepare_meanwhile(with_absolute_paths(config))
+        plan = prepare_apart(with_absolute_paths(config), ignore_signals)  # while Ray starts
         bound_clean_up(20 if private else 90, folder)  # withdrawing from a joined cluster may take a minute
-        os.environ.update(_logging_environment(where) | (private_environment(folder) if private else {}))
+        os.environ.update(_HANDLES | _logging_environment(where) | (private_environment(folder) if private else {}))
 
         from deployments.cli import cluster  # Ray reads its environment when it is imported
 
         with cluster.private(folder) if private else cluster.joined(address):
             interrupt_on_signals()  # Ray has put its own handler in place
             cluster.deploy(plan, where, private)
+            settle_heap()
             print(f"forerun is ready at {where.url}", flush=True)
             wait_for_termination()
             logger.info("Finishing the open requests. Another signal stops at once.")
             cluster.drain()
             ignore_signals()
-
-
-def _prepare_meanwhile(config: Config) -> Future[Plan]:
-    """In a process of its own, beside Ray's start; torch and transformers then leave memory with it."""
-    pool = ProcessPoolExecutor(1, multiprocessing.get_context("fork"), initializer=ignore_signals)
-    plan = pool.submit(prepare, config)
-    pool.shutdown(wait=False)
-    return plan
 
 
 def _logging_environment(where: Launch) -> dict[str, str]:

@@ -17,6 +17,7 @@ _PRIVATE = {
     "RAY_AUTH_MODE": "token",  # each Serve replica still binds a gRPC port on all addresses
     "no_grpc_proxy": "127.0.0.1,localhost,::1",  # or Serve would send requests through the user's `http_proxy`
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run` too, its processes share this one's installation
     "NCCL_SOCKET_IFNAME": "lo",  # the other links between ranks take the node's address
 }
 
@@ -34,6 +35,15 @@ _FRUGAL = {
     "RAY_kill_idle_workers_interval_ms": "5000",
     "RAY_local_fs_monitor_interval_ms": "5000",
     "RAY_memory_monitor_refresh_ms": "0",  # it would kill the worker when other programs fill the machine
+    "RAY_enable_worker_prestart": "0",  # or each core would get a process that nothing uses
+    "RAY_prestart_worker_first_driver": "0",
+}
+
+# On a busy machine a process takes long to start or to answer, and Ray would take it for dead.
+_PATIENT = {
+    "RAY_gcs_server_port_wait_time_s": "300",
+    "RAY_worker_register_timeout_seconds": "300",
+    "RAY_health_check_failure_threshold": "100",
 }
 
 
@@ -55,7 +65,7 @@ def private_environment(folder: Path) -> dict[str, str]:
         "TRITON_HOME": str(Path.home()),
         "PYTHONUSERBASE": site.getuserbase(),
     }  # the model cache follows the first
-    defaults = {name: os.environ.get(name) or value for name, value in (_FRUGAL | from_true_home).items()}
+    defaults = {name: os.environ.get(name) or value for name, value in (_FRUGAL | _PATIENT | from_true_home).items()}
     return (
         defaults | _PRIVATE | {"HOME": str(folder), "RAY_TMPDIR": str(folder), "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     )

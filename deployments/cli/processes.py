@@ -68,16 +68,6 @@ def ignore_signals() -> None:
 
 
 @contextlib.contextmanager
-def shielding_children() -> Iterator[None]:
-    """Processes started in the block inherit a blocked SIGTERM, so they outlast one sent to the whole group."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-@contextlib.contextmanager
 def ending_descendants() -> Iterator[None]:
     """After the block, kill the processes below this one: those of then, and those that the block orphaned."""
     before = psutil.Process().children(recursive=True)

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
-import gc
+import importlib
 import itertools
 import logging
+import os
+import sys
 from typing import Any
 
 import ray
@@ -16,10 +18,12 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
 from deployments import ray_internals
+from deployments.heap import settle_heap
 from deployments.logs import log_to_terminal
 from deployments.router.http.listener import serve_http
 from deployments.router.pacing import Paced
 from deployments.router.routing.fleet import Fleet
+from deployments.router.seeds import with_own_seed
 from deployments.settings.flags import Launch
 from deployments.wire.channel import Address
 from engine.plan import Plan
@@ -33,24 +37,24 @@ _NO_ANSWER = (TimeoutError, RayError, RayServeException)
 
 class Router:
     async def __init__(  # type: ignore[misc]  # Serve awaits it
-        self, plan: Plan, schedulers: DeploymentHandle[Any], own_port: Launch | None
+        self, plan: Plan, schedulers: DeploymentHandle[Any], own_port: Launch | None, deployment_id: str
     ) -> None:
         log_to_terminal()
         logger.info("Requests need %s API key.", "an" if plan.config.api_key else "no")
-        self._plan = plan
+        self._plan = with_own_seed(plan, lambda number: ray_internals.claim(f"router/{deployment_id}/{number}"))
         self._own_port = own_port
         self._fleet = Fleet(plan.config, _kill_replica)
         address = await self._fleet.open(ray.util.get_node_ip_address())
         self._inviter = asyncio.create_task(self._invite(schedulers, address))
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        from deployments.router.routes import (
-            create_app,  # transformers stays out of the driver, which imports this module
-        )
+        _import_transformers_without_torch()
+        from deployments.router.routes import create_app  # the driver imports this module, and needs no transformers
 
         app = create_app(self._plan, self._fleet)
-        gc.freeze()  # or a large body would set off full collections, which walk all of transformers
-        self._listener = serve_http(app, self._own_port) if self._own_port else None
+        settle_heap()
+        # `forerun serve` says by itself when a private Ray is ready.
+        self._task = serve_http(app, self._own_port) if self._own_port else asyncio.create_task(self._announce())
         return Paced(app)
 
     async def wait_until_serving(self) -> None:
@@ -60,6 +64,10 @@ class Router:
     async def drain(self) -> bool:
         """Refuse new requests, and return once the others are answered. Tells whether there were any."""
         return await self._fleet.admission.close()
+
+    async def _announce(self) -> None:
+        await self.wait_until_serving()
+        logger.info("Ready to serve %s.", self._plan.model_names[0])
 
     async def _invite(self, schedulers: DeploymentHandle[Any], address: Address) -> None:
         """Each replica that Serve lists calls back by itself, so a frozen one delays no other for long."""
@@ -72,6 +80,16 @@ class Router:
             with contextlib.suppress(*_NO_ANSWER):
                 fleet.routers_changing = fleet.running_out and await asyncio.to_thread(_is_updating, own)
             await asyncio.sleep(_BEAT_SECONDS)
+
+
+def _import_transformers_without_torch() -> None:
+    """Some of its releases load torch wherever it is installed, although chat templates have no use for it."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that it has found none
+    sys.modules["torch"] = None  # type: ignore[assignment]  # the import system's mark of a module that is absent
+    try:
+        importlib.import_module("transformers.utils.chat_template_utils")
+    finally:
+        del sys.modules["torch"]
 
 
 def _is_updating(own: ReplicaContext) -> bool:

@@ -1,12 +1,12 @@
 """The Serve deployment whose replicas each hold a scheduler and its ranks."""
 
-import gc
 import logging
 
 import ray
 from ray import serve
 
 from deployments import ray_internals
+from deployments.heap import settle_heap
 from deployments.logs import log_to_terminal
 from deployments.scaling import LOAD, POLICY
 from deployments.scheduler.replica import Replica, WorkerLost
@@ -27,7 +27,7 @@ class SchedulerReplica:
         self._model_fingerprint = plan.model_fingerprint
         self._worker = WorkerLink(plan, actors)
         capacity = await self._worker.start()
-        gc.freeze()  # or a full collection would now and then walk all of Ray, in the middle of a step
+        settle_heap()
         name = str(ray.get_runtime_context().get_actor_name())
         self._replica = Replica(plan, self._worker, capacity, context.replica_id.unique_id, name)
 

@@ -1,10 +1,21 @@
 """What is checked and fetched before anything is deployed, while an error can still be one plain sentence."""
 
+import multiprocessing
+from collections.abc import Callable
+from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import replace
 from os.path import abspath, exists, expanduser
 
 from engine.config import Config
 from engine.plan import Plan
+
+
+def prepare_apart(config: Config, initializer: Callable[[], None] | None = None) -> Future[Plan]:
+    """In a process of its own, with which torch and transformers then leave memory."""
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("fork"), initializer)
+    plan = pool.submit(prepare, config)
+    pool.shutdown(wait=False)
+    return plan
 
 
 def prepare(config: Config) -> Plan:

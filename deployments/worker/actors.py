@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import ray
 
+from deployments.heap import settle_heap
 from deployments.logs import log_to_terminal
 from deployments.wire.channel import Address, ChannelClosed, connect
 from engine.plan import Plan
@@ -33,7 +33,7 @@ class WorkerActor:
         log_to_terminal()
         self._peers = self._reception.admit()
         self._worker = self._start(plan)
-        gc.freeze()  # or a full collection would now and then walk all of torch, in the middle of a step
+        settle_heap()
         return self._worker.capacity
 
     def run(self, scheduler: Address) -> None:
@@ -68,7 +68,7 @@ class FollowerActor:
         from engine.worker.startup import start_follower
 
         self._rank = start_follower(plan, self._peers)
-        gc.freeze()
+        settle_heap()
 
     def run(self) -> None:
         log_to_terminal()

@@ -17,7 +17,6 @@ from engine.errors import StartupError
 from engine.resolve import resolve
 from test_support.models import write_tiny_model
 
-
 FIRST, SECOND = "a" * 40, "b" * 40
 NAME = "team/model"
 

@@ -1,0 +1,13 @@
+"""The environment variables of the application's actors."""
+
+import os
+
+
+def actor_environment() -> dict[str, str]:
+    return {
+        # Ray's own 15 would put the model below every other program.
+        "RAY_worker_niceness": os.environ.get("RAY_worker_niceness") or "0",  # noqa: SIM112
+        # Both deployments are purely asynchronous, so Serve's extra threads would only add hand-overs.
+        "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+        "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    }
