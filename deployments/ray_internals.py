@@ -9,7 +9,7 @@ from typing import Any
 from unittest.mock import patch
 
 import ray
-from ray import _raylet
+from ray import _raylet as native
 from ray._private import ray_constants, services, utils
 from ray._private.accelerators import NvidiaGPUAcceleratorManager
 from ray._private.node import Node
@@ -26,6 +26,7 @@ HEAD_RESOURCE = "node:__internal_head__"
 OUTPUT_FILES = ("worker-*.out", "worker-*.err", "raylet.err", "gcs_server.err")
 LOG_MARKERS = (ray_constants.LOG_PREFIX_ACTOR_NAME, ray_constants.LOG_PREFIX_TASK_NAME, ray_constants.LOG_PREFIX_JOB_ID)
 
+_raylet: Any = native  # its stub lacks these names
 _AGENT_PORTS = (
     _raylet.METRICS_AGENT_PORT_NAME,
     _raylet.METRICS_EXPORT_PORT_NAME,
@@ -58,7 +59,7 @@ def lean_node() -> Iterator[None]:
             _raylet.persist_port(node.get_session_dir_path(), node.node_id, name, _NO_PORT)
         start_raylet(node, *words, **options)
 
-    left_out = dict.fromkeys(("start_monitor", "start_api_server", "start_log_monitor"), _nothing)
+    left_out: dict[str, Any] = dict.fromkeys(("start_monitor", "start_api_server", "start_log_monitor"), _nothing)
     with (
         patch.multiple(Node, start_raylet=without_waiting, **left_out),
         patch.object(services, "start_ray_process", without_agents),

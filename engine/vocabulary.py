@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from engine.errors import StartupError
 
 if TYPE_CHECKING:
-    from transformers import TokenizersBackend
+    from engine.tokenizer_spec import TokenizerSpec
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -25,7 +25,7 @@ class Vocabulary:
     _encoder: Tokenizer
 
     @classmethod
-    def from_tokenizer(cls, tokenizer: TokenizersBackend) -> Vocabulary:
+    def from_tokenizer(cls, tokenizer: TokenizerSpec) -> Vocabulary:
         """Raises `StartupError` unless the tokenizer is byte-level or in SentencePiece's style."""
         backend = tokenizer.backend_tokenizer
         description = json.loads(backend.to_str())

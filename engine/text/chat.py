@@ -11,13 +11,13 @@ from engine.errors import RequestError
 from engine.text.markup import Markup, Rendered
 
 if TYPE_CHECKING:
-    from transformers import TokenizersBackend
+    from engine.tokenizer_spec import TokenizerSpec
 
 _LONGEST_CAUSE = 300  # a template's error may quote the whole conversation
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: TokenizersBackend) -> None:
+    def __init__(self, tokenizer: TokenizerSpec) -> None:
         named = tokenizer.chat_template
         templates = named if isinstance(named, dict) else {"default": named}
         self.plain: str | None = templates.get("default")

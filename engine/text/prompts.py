@@ -14,7 +14,7 @@ from engine.text.stream import TextOffsets
 from engine.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from transformers import TokenizersBackend
+    from engine.tokenizer_spec import TokenizerSpec
 
 _PIECE_CHARACTERS = 1 << 15
 _LEAST_BYTES = 1 << 20  # a text may have this many, or `_BYTES_A_TOKEN` for each token of its limit
@@ -32,7 +32,7 @@ class Echo(NamedTuple):
 class PromptEncoder:
     """Thread-safe. It calls only the tokenizer's batch methods, because those release the GIL."""
 
-    def __init__(self, tokenizer: TokenizersBackend, vocabulary: Vocabulary, embedding_rows: int) -> None:
+    def __init__(self, tokenizer: TokenizerSpec, vocabulary: Vocabulary, embedding_rows: int) -> None:
         self._tokenizer = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()

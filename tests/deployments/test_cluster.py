@@ -18,6 +18,7 @@ from test_support.server import wait_until
 BODIES = streams.bodies(max_tokens=250)
 SHORT = {"prompt": "Hello", "max_tokens": 8, "temperature": 0, "ignore_eos": True}
 KEYS = {"served_model_name": "tiny", "kv_cache_memory_bytes": "64M", "step_timeout": 6, "speculative_model": "ngram"}
+KEYS["seed"] = 1234
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +96,14 @@ def test_a_redeployment_to_another_model_loses_no_request_and_mixes_no_answer(cl
         assert answers(streams.stream_all(server, [long], redeploy)) == answers([expected])
         cluster.wait_for_replicas(2, but=old)
     assert len(set(texts)) == 2
+
+
+def test_two_routers_with_one_seed_repeat_no_unseeded_answer(cluster):
+    wait_until(lambda: len(cluster.server.processes_titled(":Router")) == 2)
+    body = SHORT | {"temperature": 2, "return_token_ids": True}
+    with ThreadPoolExecutor(8) as pool:
+        replies = pool.map(lambda _: cluster.server.http.post("/v1/completions", json=body).json(), range(48))
+    assert len({tuple(reply["choices"][0]["token_ids"]) for reply in replies}) == 48
 
 
 def test_a_short_soak(cluster):

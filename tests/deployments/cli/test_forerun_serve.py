@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import signal
 import socket
 import time
@@ -23,6 +24,12 @@ from test_support.streams import check_unread_stream_pauses
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the client says of /v1/completions
 
 STEP_TIMEOUT = 10
+# On a busy machine Ray's agents start too late for their raylet. Here they would never start.
+STUCK_AGENTS = """
+import signal, sys
+if any(word.endswith(("/agent.py", "/agent/main.py")) for word in sys.orig_argv):
+    signal.pause()
+"""
 HELLO = [{"role": "user", "content": "Hello"}]
 LONG = {"model": "tiny", "prompt": "Hello", "max_tokens": 16_000, "temperature": 0}
 
@@ -33,6 +40,8 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("elsewhere")
     write_tiny_model(folder / "tiny", max_position_embeddings=16_384)
     (folder / "engine.py").write_text("raise ImportError('the working folder is on the import path')")
+    site = tmp_path_factory.mktemp("site")
+    (site / "sitecustomize.py").write_text(STUCK_AGENTS)
     flags = ["--seed", "1234", "--trust-remote-code", "--speculative-model=[ngram]", "--num_speculative_tokens=5"]
     flags += ["--ngram-prompt-lookup-min=2", f"--step-timeout={STEP_TIMEOUT}", "--kv-cache-memory-bytes=16M"]
     flags += ["--max-waiting-requests=16"]
@@ -41,6 +50,7 @@ def server(tmp_path_factory):
         dead_end.bind(("127.0.0.1", 0))
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("grpc_proxy", f"http://127.0.0.1:{dead_end.getsockname()[1]}")
+            patch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
             server = stack.enter_context(forerun_serve("tiny", *flags, cwd=folder))
         wait_until(lambda: "is ready" in server.output or server.process.poll() is not None, 400)
         yield server
@@ -81,6 +91,12 @@ def test_a_first_seeded_request_for_which_lookup_proposes_nothing_is_answered(se
     assert reply.choices == plain.choices
 
 
+def test_an_unseeded_request_gets_the_first_seed_that_the_flag_gives(server):
+    """No test before it sends one."""
+    unseeded = complete(server, temperature=1)
+    assert unseeded.choices == complete(server, temperature=1, seed=random.Random(1234).getrandbits(63)).choices
+
+
 def test_a_stream_joins_to_the_whole_reply(server):
     request = {"model": "tiny", "messages": HELLO, "max_completion_tokens": 40, "seed": 3, "n": 2}
     whole = server.openai.chat.completions.create(**request)
@@ -102,6 +118,19 @@ def test_parse_returns_the_model_that_was_asked_for(server):
     reply = server.openai.chat.completions.parse(model="tiny", messages=HELLO, response_format=Verdict, max_tokens=200)
     assert isinstance(reply.choices[0].message.parsed, Verdict)
     wait_until(lambda: server.metric("grammar_compile_seconds_count") == compiled + 1)
+
+
+def test_of_the_driver_and_the_actors_only_the_worker_has_loaded_torch(server):
+    def has_torch(process):
+        return any("libtorch" in mapping.path for mapping in process.memory_maps())
+
+    assert has_torch(server.process_titled("WorkerActor"))
+    others = psutil.Process(server.process.pid), server.process_titled(":Router"), server.process_titled(":Scheduler")
+    assert [process.cmdline() for process in others if has_torch(process)] == []
+
+
+def test_the_actors_have_the_priority_of_the_command(server):
+    assert {process.nice() for process in server.processes_titled("ray::")} == {psutil.Process().nice()}
 
 
 def test_a_bad_request_is_a_400_that_names_the_field(server):

@@ -9,7 +9,7 @@ import pytest
 
 from deployments.cli.private_ray import private_environment, private_folder
 from test_support.models import write_tiny_model
-from test_support.server import forerun_serve
+from test_support.server import PROXY_ENVIRONMENT, forerun_serve, wait_until
 
 HEAD = """
 import sys, ray
@@ -22,9 +22,12 @@ print(sum(actor["State"] == "ALIVE" for actor in ray._private.state.actors().val
 
 @pytest.fixture
 def head(monkeypatch):
-    """A private Ray in a process of its own. It prints its address, and after a line of input its live actors."""
+    """A private Ray in a process of its own. It prints its address, and after a line of input its live actors.
+
+    The shell has the exports that docs/cluster.md advises, and `forerun serve` inherits them.
+    """
     with private_folder() as folder:
-        for name, value in (private_environment(folder) | {"TRITON_INTERPRET": "1"}).items():
+        for name, value in (private_environment(folder) | PROXY_ENVIRONMENT | {"TRITON_INTERPRET": "1"}).items():
             monkeypatch.setenv(name, value)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         with subprocess.Popen([sys.executable, "-c", HEAD], cwd=folder, text=True, **pipes) as process:
@@ -46,6 +49,7 @@ def test_it_joins_a_cluster_drafts_on_triton_and_leaves_no_actor(head, tmp_path)
         assert drafted["choices"] == plain["choices"]
         assert drafted["metrics"]["speculative_decoding"]["num_accepted_draft_tokens"] > 0
         assert "Kernels: triton" in server.output
+        wait_until(lambda: "forerun is ready" in server.output)
         server.process.send_signal(signal.SIGTERM)
         assert server.wait_exit() == 0
     assert head.communicate("\n")[0].split()[-1] == "0"
