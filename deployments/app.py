@@ -10,6 +10,7 @@ from typing import Any
 import ray
 from ray import serve
 
+from deployments.draining import drain_all
 from deployments.logs import arguments_are_hidden, log_to_terminal
 from deployments.ray_internals import HEAD_RESOURCE, around_next_connection, command_line_hidden
 from deployments.router.deployment import Router
@@ -58,7 +59,7 @@ def _build_in_driver(arguments: Mapping[str, Any]) -> serve.Application:
         application = bind(prepare_apart(with_absolute_paths(read_keys(arguments))).result())
     except StartupError as error:
         raise SystemExit(f"forerun: {error}") from None
-    around_next_connection(sigterm_as_ctrl_c(), command_line_hidden())
+    around_next_connection(sigterm_as_ctrl_c(drain_all), command_line_hidden())
     return application
 
 

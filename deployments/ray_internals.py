@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import ray
 from ray import _raylet as native
+from ray import serve
 from ray._private import ray_constants, services, utils
 from ray._private.accelerators import NvidiaGPUAcceleratorManager
 from ray._private.node import Node
@@ -19,6 +20,7 @@ from ray.experimental import internal_kv
 from ray.serve._private.constants import SERVE_NAMESPACE
 from ray.serve.config import AutoscalingConfig, HTTPOptions
 from ray.serve.context import ReplicaContext, _get_global_client
+from ray.serve.handle import DeploymentHandle
 
 HEAD_RESOURCE = "node:__internal_head__"
 
@@ -120,6 +122,14 @@ def proxy_options() -> HTTPOptions | None:
     """Those of the Serve that runs on this cluster."""
     client = _get_global_client()
     return client.http_config if client else None
+
+
+def blocking_handle(application: str) -> DeploymentHandle[Any]:
+    """For a caller without an event loop, whatever its shell has exported for the cluster's proxy."""
+    handle = serve.get_app_handle(application)
+    if not handle.is_initialized:
+        handle._init(_run_router_in_separate_loop=True)
+    return handle
 
 
 def autoscaling_of(replica: ReplicaContext) -> AutoscalingConfig | None:

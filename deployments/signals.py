@@ -2,7 +2,8 @@
 
 import contextlib
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import FrameType
 
 
 @contextlib.contextmanager
@@ -16,8 +17,17 @@ def shielding_children() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def sigterm_as_ctrl_c() -> Iterator[None]:
-    """For a block that connects to Ray, whose own handler prints a native stack and aborts three seconds later."""
+def sigterm_as_ctrl_c(first: Callable[[], None]) -> Iterator[None]:
+    """For a block that connects to Ray, whose own handler prints a native stack and aborts three seconds later.
+
+    After the block, SIGTERM calls `first` and then interrupts. A second one interrupts at once.
+    """
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        first()
+        raise KeyboardInterrupt
+
     with shielding_children():
         yield
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, stop)

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import re
-import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
@@ -15,12 +14,11 @@ from ray import serve
 from ray.exceptions import AuthenticationError, RayError
 from ray.serve.exceptions import RayServeException
 
-from deployments import ray_internals
+from deployments import draining, ray_internals
 from deployments.app import bind
 from deployments.cli.log_relay import relaying_logs
 from deployments.cli.private_ray import OBJECT_STORE_BYTES
 from deployments.cli.processes import ending_descendants
-from deployments.scaling import DRAIN_SECONDS
 from deployments.settings.actor_environment import actor_environment
 from deployments.settings.flags import Launch
 from deployments.signals import shielding_children
@@ -28,7 +26,6 @@ from engine.errors import StartupError
 from engine.plan import Plan
 
 _APPLICATION = "forerun"
-_FLUSH_SECONDS = 2  # for the last bytes to reach their clients
 
 
 @contextlib.contextmanager
@@ -100,11 +97,7 @@ def deploy(plan: Future[Plan], where: Launch, is_private: bool) -> None:
 
 
 def drain() -> None:
-    """Returns once every request that was accepted has its answer."""
-    with contextlib.suppress(TimeoutError, RayError, RayServeException):
-        routers = serve.get_app_handle(_APPLICATION)
-        if any(routers.broadcast("drain").results(timeout_s=DRAIN_SECONDS)):
-            time.sleep(_FLUSH_SECONDS)
+    draining.drain(_APPLICATION)
 
 
 def _check_listening(where: Launch) -> None:

@@ -1,6 +1,5 @@
 """`forerun serve`: start or join a Ray, deploy, wait for a signal, and leave nothing behind."""
 
-import logging
 import os
 
 from deployments.cli.private_ray import private_environment, private_folder
@@ -16,8 +15,6 @@ from deployments.router.http.listener import bind_port
 from deployments.settings.flags import Launch
 from deployments.settings.preparation import prepare_apart, with_absolute_paths
 from engine.config import Config
-
-logger = logging.getLogger("forerun")
 
 # This process has no event loop for Serve's handles, whatever the shell has exported for the cluster's proxy.
 _HANDLES = {"RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "1"}
@@ -43,7 +40,6 @@ def launch(config: Config, where: Launch) -> None:
             settle_heap()
             print(f"forerun is ready at {where.url}", flush=True)
             wait_for_termination()
-            logger.info("Finishing the open requests. Another signal stops at once.")
             cluster.drain()
             ignore_signals()
 

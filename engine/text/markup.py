@@ -10,7 +10,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from transformers import TokenizersBackend
+    from engine.tokenizer_spec import TokenizerSpec
 
 ESCAPE = "\ufdd0\ufdd1"  # Unicode keeps these two code points for a program's own use
 _QUOTED_ESCAPE = ascii(ESCAPE).strip("'")  # as it comes out of a template that prints a whole dict, or ASCII JSON
@@ -22,7 +22,7 @@ class Rendered(str):
 
 
 class Markup:
-    def __init__(self, tokenizer: TokenizersBackend) -> None:
+    def __init__(self, tokenizer: TokenizerSpec) -> None:
         special = set(tokenizer.all_special_ids)
         added = {
             token: entry

@@ -50,6 +50,7 @@ questions = {
     "ceilings": lambda: dict(internals.autoscaler_ceilings()),
     "port": lambda: internals.proxy_options().port,
     "most": lambda: probe.most.remote().result(),
+    "handle": lambda: internals.blocking_handle("default").init_options._run_router_in_separate_loop,
     "actor": lambda: type(internals.replica_actor(probe.name.remote().result())).__name__,
 }
 answers = {}
@@ -83,6 +84,7 @@ def answers():
         pytest.param("ceilings", {}, id="state.get_max_resources_from_cluster_config"),
         pytest.param("port", 1234, id="_get_global_client().http_config"),
         pytest.param("most", 3, id="ReplicaContext._deployment_config"),
+        pytest.param("handle", True, id="DeploymentHandle._init"),
         pytest.param("actor", "ActorHandle", id="SERVE_NAMESPACE"),
     ],
 )
@@ -127,7 +129,7 @@ def test_serve_run_connects_through_ray_init_after_the_builder():
     from ray.serve import scripts
 
     source = inspect.getsource(scripts.run.callback)
-    assert source.index("call_user_app_builder_with_args_if_necessary") < source.index("ray.init(")
+    assert source.index("call_user_app_builder_with_args_if_necessary") < source.index("ray.init(\n")
     assert scripts.ray is ray
 
 

@@ -165,7 +165,7 @@ def test_sigterm_lets_a_stream_finish_and_ends_without_an_abort(server):
     worker = server.process_titled("WorkerActor")
     worker.suspend()
     os.killpg(server.process.pid, signal.SIGTERM)
-    wait_until(lambda: "Removing 1 replica" in server.output or server.process.poll() is not None)
+    wait_until(lambda: server.health() != 200 or server.process.poll() is not None)
     worker.resume()
     assert list(chunks)[-1].choices[0].finish_reason == "length"
     assert server.wait_exit() == 0
