@@ -36,8 +36,8 @@ _AGENT_PORTS = (
     _raylet.RUNTIME_ENV_AGENT_PORT_NAME,
 )
 _NO_PORT = -1
-# A raylet must have agents. It adds flags, which sh ignores, and closes their input to end them.
-_IDLE_AGENT = "sh -c cat"
+# A raylet must have agents, and dies with them. It adds flags, which sh ignores, and closes their input to end them.
+_IDLE_AGENT = "sh -c 'trap \"\" INT TERM HUP; exec cat'"
 
 
 @contextlib.contextmanager

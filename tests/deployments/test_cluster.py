@@ -15,7 +15,7 @@ from test_support.cluster import cluster as start_cluster
 from test_support.models import write_tiny_model
 from test_support.server import wait_until
 
-BODIES = streams.bodies(max_tokens=250)
+BODIES = streams.bodies(max_tokens=600)  # enough to outlast the start of the slowest
 SHORT = {"prompt": "Hello", "max_tokens": 8, "temperature": 0, "ignore_eos": True}
 KEYS = {"served_model_name": "tiny", "kv_cache_memory_bytes": "64M", "step_timeout": 6, "speculative_model": "ngram"}
 KEYS["seed"] = 1234
@@ -122,6 +122,7 @@ def undisturbed(cluster):
 def test_sixteen_streams_end_with_the_text_of_an_undisturbed_run(cluster, undisturbed, fault):
     cluster.wait_for_replicas(2)
     wait_until(lambda: len(cluster.server.processes_titled(":Scheduler")) == 2)
+    wait_until(lambda: all(len(cluster.replicas()) == 2 for _ in range(10)))  # whichever router answers
     server, before = cluster.server, cluster.server.samples()
     assert answers(streams.stream_all(server, BODIES, streams.faults(cluster)[fault]())) == undisturbed
     failovers = [sample for sample in server.samples() if "failovers" in sample.name and sample not in before]

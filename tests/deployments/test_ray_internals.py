@@ -76,7 +76,7 @@ def answers():
 @pytest.mark.parametrize(
     ("question", "expected"),
     [
-        pytest.param("programs", ["cat", "cat", "gcs_server", "raylet", "sh", "sh"], id="Node.start_*, persist_port"),
+        pytest.param("programs", ["cat", "cat", "gcs_server", "raylet"], id="Node.start_*, persist_port"),
         pytest.param("entrypoint", ["forerun"], id="utils.get_entrypoint_name"),
         pytest.param("head", True, id="the head's resource"),
         pytest.param("claims", [True, False, True], id="_internal_kv_put"),
