@@ -67,7 +67,7 @@ def test_every_node_gets_all_that_installing_reads(launcher, tmp_path):
     mounts = launcher["file_mounts"]
     assert all(remote == f"~/forerun/{local}" and (ROOT / local).exists() for remote, local in mounts.items())
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
-    packages = [pattern.rstrip("*") for pattern in project["tool"]["setuptools"]["packages"]["find"]["include"]]
+    packages = [folder.partition("/")[0] for folder in project["tool"]["setuptools"]["package-dir"].values()]
     assert {*packages, project["project"]["readme"]} <= set(mounts.values())
     for local in mounts.values():
         (tmp_path / local).symlink_to(ROOT / local)

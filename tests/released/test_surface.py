@@ -79,7 +79,7 @@ def _paths(value, path):
 
 
 def routes(plan):
-    with serve(replace(plan, config=replace(plan.config, chat_template=TEMPLATE)), ScriptedBackend()) as api:
+    with serve(replace(plan, tokenizer=replace(plan.tokenizer, chat_template=TEMPLATE)), ScriptedBackend()) as api:
         yield from (f"GET {path}" for path in ("/docs", "/openapi.json") if api.http.get(path).is_success)
         document = api.http.get("/openapi.json").json()
         for path, methods in document["paths"].items():
