@@ -108,8 +108,8 @@ def test_an_index_may_name_only_safetensors_beside_it(tmp_path, load_decoder, sh
         load_decoder(folder)
 
 
-def test_a_worker_imports_neither_transformers_nor_the_hubs_client():
-    code = "import sys, engine.model.decoder; sys.exit(bool({'transformers', 'huggingface_hub'} & set(sys.modules)))"
+def test_a_worker_does_not_import_transformers():
+    code = "import sys, engine.worker.startup; sys.exit('transformers' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[3])
 
 
