@@ -33,6 +33,7 @@ class Stopping:
     strings: tuple[str, ...] = ()  # none is empty
     include_stop: bool = False  # keep the stop string, or the stop token's text
     skip_special_tokens: bool = True  # special tokens add no bytes to the text
+    shown_tokens: tuple[int, ...] = ()  # but these do: they are tags that the router's parsers must see
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,7 @@ class Phases(NamedTuple):
 
 class StepResult(NamedTuple):
     number: int
-    outputs: tuple[Output, ...]  # for each request that computed something or failed
+    outputs: tuple[Output, ...]  # for each request that computed something, waits for its grammar, or failed
     rows: int = 0
     seconds: Phases = Phases()
     speedup: float = 1.0  # the running estimate against plain decoding

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -45,9 +45,9 @@ class Vocabulary:
         """Tokenize text from the middle of an answer: with no BOS and no leading space. Thread-safe."""
         return self._encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
-    def text_bytes(self, token: int, skip_special: bool) -> bytes:
+    def text_bytes(self, token: int, skip_special: bool, shown: Collection[int] = ()) -> bytes:
         """What the token adds to an answer's text."""
-        return b"" if skip_special and token in self.special_ids else self.token_bytes[token]
+        return b"" if skip_special and token in self.special_ids and token not in shown else self.token_bytes[token]
 
 
 def _steps(component: dict[str, Any] | None, kind: str) -> list[dict[str, Any]]:

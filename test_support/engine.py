@@ -28,7 +28,7 @@ from engine.worker.speculation import Speculation
 from engine.worker.worker import Worker
 from forerun_kernels.select import load_kernels
 from test_support.eagle import TAPS, write_tiny_head
-from test_support.grammars import compile_grammar
+from test_support.grammars import Inline, compile_grammar
 from test_support.models import write_tiny_model
 
 
@@ -103,7 +103,7 @@ class Rig:
         self._eagle = plan_draft(dataclasses.replace(self.plan, config=headed))
         self.kernels = kernels or load_kernels()
         self.vocabulary = Vocabulary.from_tokenizer(load_tokenizer(config))
-        self.matchers = Matchers(self.vocabulary, self.plan.eos_ids)
+        self.matchers = Matchers(self.vocabulary, self.plan.eos_ids, new_thread=Inline)
         self.weights = load_weights(self.plan.target, config, self.kernels)
         self._small = load_weights(self.plan.draft.model, config, self.kernels, bits=8)
         self._rounded = self.weights.quantized(self.kernels, 4)
@@ -154,7 +154,7 @@ class Rig:
             return kind(**{f.name: options.pop(f.name) for f in dataclasses.fields(kind) if f.name in options})
 
         tokens = self.vocabulary.encode(prompt) if isinstance(prompt, str) else prompt
-        grammar = spec and compile_grammar(spec, self.vocabulary, self.plan.eos_ids)
+        grammar = spec and compile_grammar(spec, self.vocabulary)
         return Request(id, tuple(tokens), part(Sampling), part(Stopping), grammar=grammar, **options)
 
     def plain(self, request, max_model_len=512):

@@ -2,6 +2,7 @@
 
 import json
 import random
+from concurrent.futures import Executor, Future
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from engine.grammar.build import GrammarBuilder
 from engine.grammar.matcher import Matchers
 from engine.vocabulary import Vocabulary
+from forerun_kernels.sampling import mask_allows
 from test_support.models import tiny_tokenizer
 
 _WORDS = ("name", "age", "id", "tags", "kind", "é", 'a"b', "x y", "日本")
@@ -16,8 +18,36 @@ _PATTERNS = ("^[a-c]{2,4}$", r"^\d{3}-\d$", "^(yes|no)!?$", "^.{1,3}$", '^["\\\\
 _FORMATS = ("date", "date-time", "uuid", "ipv4")
 
 
-def compile_grammar(spec, vocabulary, eos_ids):
-    return GrammarBuilder(vocabulary.token_bytes, vocabulary.special_ids, eos_ids).build(spec)
+class Inline(Executor):
+    """In place of a matcher's thread, so that no test depends on how long a mask takes."""
+
+    def submit(self, work, *arguments):
+        future = Future()
+        try:
+            future.set_result(work(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
+def compile_grammar(spec, vocabulary):
+    return GrammarBuilder(vocabulary.token_bytes, vocabulary.special_ids).build(spec).grammar
+
+
+def accepts(matchers, grammar, text):
+    """Whether the masks let a finished document through, byte by byte."""
+    matcher = ready(matchers.new(grammar))
+    singles = {data[0]: token for token, data in enumerate(matchers.vocabulary.token_bytes) if len(data) == 1}
+    for byte in text:
+        if not mask_allows(matcher.mask(), singles[byte]):
+            return False
+        matcher.commit(singles[byte])
+    return matcher.complete
+
+
+def ready(matcher):
+    assert matcher.ready(600)
+    return matcher
 
 
 def allowed_tokens(mask):
@@ -32,24 +62,25 @@ class Playground:
     def __init__(self):
         tokenizer = SimpleNamespace(backend_tokenizer=tiny_tokenizer(), all_special_ids=[])
         self.vocabulary = Vocabulary.from_tokenizer(tokenizer)
-        self.matchers = Matchers(self.vocabulary, self.eos_ids)
+        self.matchers = Matchers(self.vocabulary, self.eos_ids, new_thread=Inline)
+        self.builder = GrammarBuilder(self.vocabulary.token_bytes, self.vocabulary.special_ids)
         self._closers = {token for token, data in enumerate(self.vocabulary.token_bytes) if data in b'"]},'}
 
     def compile(self, spec):
-        return compile_grammar(spec, self.vocabulary, self.eos_ids)
+        return self.builder.build(spec).grammar
 
     def matcher(self, spec):
-        return self.matchers.new(self.compile(spec))
+        return ready(self.matchers.new(self.compile(spec)))
 
     def accepts(self, spec, value):
         """Whether the grammar has this text, or this value as `json.dumps` writes it."""
         text = value if isinstance(value, bytes) else json.dumps(value, ensure_ascii=False).encode()
-        return self.matcher(spec).accepts_whole(text)
+        return accepts(self.matchers, self.compile(spec), text)
 
     def walks(self, spec, count=20, haste=0.3, limit=600, may_all_stray=False):
         """The texts of those seeded random walks through the masks that end. `haste` favours closing and ending."""
         grammar, rng = self.compile(spec), random.Random(spec.key)
-        texts = [self._walk(self.matchers.new(grammar), rng, haste, limit) for _ in range(count)]
+        texts = [self._walk(ready(self.matchers.new(grammar)), rng, haste, limit) for _ in range(count)]
         assert may_all_stray or any(text is not None for text in texts)
         return [text for text in texts if text is not None]
 

@@ -30,17 +30,15 @@ from engine.plan import Plan
 
 
 def create_app(plan: Plan, backend: Backend) -> FastAPI:
-    """Raises `StartupError`. The application's lifespan starts and stops the grammar compiler."""
+    """Raises `StartupError`. The application's lifespan stops the grammar compiler."""
     intake = Intake(plan)
-    compiler = GrammarCompiler(intake.vocabulary, plan.eos_ids, backend.grammar_compiled)
+    compiler = GrammarCompiler(intake.vocabulary, backend.grammar_compiled)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        warming = asyncio.create_task(_warm_when_ready(compiler, backend))
         try:
             yield
         finally:
-            warming.cancel()
             await compiler.close()
 
     failure = {"model": replies.ErrorReply, "description": "An error"}
@@ -59,13 +57,6 @@ def create_app(plan: Plan, backend: Backend) -> FastAPI:
     app.include_router(_token_routes(intake))
     app.include_router(_status_routes(plan, backend, app.version))
     return app
-
-
-async def _warm_when_ready(compiler: GrammarCompiler, backend: Backend) -> None:
-    """Any sooner, the compiler's imports would take cores from loading the model."""
-    while not await backend.healthy():
-        await asyncio.sleep(1)
-    await compiler.start()
 
 
 def _generation_routes(plan: Plan, backend: Backend, intake: Intake, compiler: GrammarCompiler) -> APIRouter:

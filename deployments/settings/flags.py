@@ -85,7 +85,7 @@ INERT = (
     Flag("max_seq_len_to_capture", "One CUDA graph serves contexts of every length.", int),
     Flag("num_scheduler_steps", "The scheduler always keeps two steps in flight.", int),
     Flag("spec_decoding_acceptance_method", "Acceptance is always exact."),
-    Flag("guided_decoding_backend", "Grammars always go through xgrammar."),
+    Flag("guided_decoding_backend", "llguidance matches every grammar, and xgrammar reads GBNF."),
     Flag("enable_auto_tool_choice", "Tool calls are always on.", bool),
     Flag("tool_call_parser", "The format of tool calls comes from the chat template."),
 )

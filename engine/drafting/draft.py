@@ -77,9 +77,11 @@ class Draft:
             self.offer = offer
 
     def take(self, offer: Offer) -> None:
-        self.context.extend_draft(offer.token)
-        self.drafted_by.append(offer.proposer)
-        self.reach *= offer.chance
+        if self.context.extend_draft(offer.token):
+            self.drafted_by.append(offer.proposer)
+            self.reach *= offer.chance
+        else:
+            self.limit = self.length
         self.offer = None
 
     def learn(self, committed: Sequence[int]) -> None:

@@ -40,8 +40,8 @@ class Context(Protocol):
     def sample_row(self) -> SampleRow:
         """How the target will choose the token after the draft, noise included."""
 
-    def extend_draft(self, token: int) -> None:
-        """Add a token that `allows` passed."""
+    def extend_draft(self, token: int) -> bool:
+        """Add a token that `allows` passed. False if the grammar is too dear for the draft to go on."""
 
 
 class Guess(NamedTuple):

@@ -1,10 +1,11 @@
-"""The sandbox's own process. It imports xgrammar once, and forks a child for each grammar.
+"""The sandbox's own process. It imports the compiler once, and forks a child for each grammar.
 
 Standard input holds the pickled `Setup`. Each message on the control socket carries a connection, on which a child
-writes when it began, reads a pickled spec, and writes a pickled `Grammar` or `RequestError`. The process has one
+writes when it began, reads a pickled spec, and writes a pickled `Compiled` or `RequestError`. The process has one
 thread, so it may fork. It ends, with its children, when the router's end of the control socket closes.
 """
 
+import importlib
 import os
 import pickle
 import resource
@@ -19,8 +20,7 @@ import psutil
 
 from engine.errors import RequestError
 from engine.grammar.sandbox import BEGAN, Limits, Setup
-from engine.grammar.spec import GrammarSpec, any_json_object
-from engine.protocol import Grammar
+from engine.grammar.spec import Compiled, GrammarSpec
 
 if TYPE_CHECKING:
     from engine.grammar.build import GrammarBuilder
@@ -30,11 +30,12 @@ NICENESS = 5  # behind the workers, but not so far that a busy machine makes a q
 
 def main() -> None:
     os.nice(NICENESS)
-    from engine.grammar.build import GrammarBuilder  # takes seconds, so only after the priority has dropped
+    from engine.grammar.build import GrammarBuilder  # only after the priority has dropped
 
     setup: Setup = pickle.load(sys.stdin.buffer)
-    builder = GrammarBuilder(setup.token_bytes, setup.special_ids, setup.eos_ids)
-    builder.build(any_json_object(None))  # children inherit the masks of the rules that most schemas share
+    if setup.reads_gbnf:
+        importlib.import_module("engine.grammar.gbnf")
+    builder = GrammarBuilder(setup.token_bytes, setup.special_ids)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     control = socket.socket(fileno=int(sys.argv[1]))
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
@@ -72,7 +73,7 @@ def _confine(limits: Limits) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
-def _build(spec: GrammarSpec, builder: "GrammarBuilder", limits: Limits) -> Grammar | RequestError:
+def _build(spec: GrammarSpec, builder: "GrammarBuilder", limits: Limits) -> Compiled | RequestError:
     try:
         return builder.build(spec)
     except RequestError as error:

@@ -15,8 +15,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from engine.errors import RequestError
-from engine.grammar.spec import GrammarSpec
-from engine.protocol import Grammar
+from engine.grammar.spec import Compiled, GrammarSpec
 
 BEGAN = struct.Struct("d")  # a child's first message: its `time.monotonic()`
 WARM_UP_SECONDS = 300.0  # the fork server's imports, on a cold disk and a busy machine
@@ -31,12 +30,12 @@ class Limits(NamedTuple):
 class Setup(NamedTuple):
     token_bytes: Sequence[bytes]
     special_ids: Collection[int]
-    eos_ids: Collection[int]
     limits: Limits
+    reads_gbnf: bool = False  # that takes xgrammar, and so torch
 
 
 class Outcome(NamedTuple):
-    result: Grammar | RequestError
+    result: Compiled | RequestError
     seconds: float
 
 
@@ -87,7 +86,7 @@ class Sandbox:
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
 
-    async def _exchange(self, connection: socket.socket, spec: GrammarSpec) -> Grammar | RequestError | None:
+    async def _exchange(self, connection: socket.socket, spec: GrammarSpec) -> Compiled | RequestError | None:
         loop = asyncio.get_running_loop()
         reply = bytearray()
         try:

@@ -7,19 +7,37 @@ run in the router and check only shape and size; the rest is checked when the sp
 
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from engine.errors import RequestError
-from engine.grammar.ebnf import literal
+from engine.protocol import Grammar
 
 MAX_BYTES = 1 << 20
 _BYTE_ORDER_MARK = "\ufeff"  # a schema or grammar that came from a file may still have it
+_LARK = re.compile(r"^[ \t]*(%llguidance\b|[?!]?start[ \t]*:(?!:=))", re.MULTILINE)
+_GBNF = re.compile(r"^[ \t]*root(\[.*\])?\s*::=", re.MULTILINE)
 
 Structure = dict[str, Any]
-"""Any node may carry `param`, the request field to blame for a fault inside it."""
+"""Any node may carry `param`, the request field to blame for a fault inside it. A schema's node may carry
+`within`, a second schema that the document must meet, and `strict: false`, to waive what cannot be enforced."""
+
+
+class Unenforced(NamedTuple):
+    """A keyword that a schema which is not strict goes without."""
+
+    param: str | None
+    keyword: str
+    path: str  # a JSON pointer into the schema
+    reason: str
+
+
+class Compiled(NamedTuple):
+    grammar: Grammar
+    unenforced: tuple[Unenforced, ...]
 
 
 @dataclass(frozen=True)
@@ -30,6 +48,10 @@ class GrammarSpec:
     @cached_property
     def key(self) -> str:
         return hashlib.sha256(self.source.encode()).hexdigest()
+
+    @property
+    def may_hold_gbnf(self) -> bool:
+        return '"type":"grammar"' in self.source
 
     def as_part(self) -> Structure:
         """The structure, to be placed inside a larger one."""
@@ -49,12 +71,14 @@ def from_structure(structure: Structure, param: str | None) -> GrammarSpec:
     return GrammarSpec(source.decode(), param)
 
 
-def from_json_schema(schema: dict[str, Any] | str | bool, param: str | None) -> GrammarSpec:
+def from_json_schema(
+    schema: dict[str, Any] | str | bool, param: str | None, strict: bool = True, within: object = True
+) -> GrammarSpec:
     """A schema may also come as JSON text."""
     parsed = _parse(schema, "schema", param)
     if not isinstance(parsed, dict | bool):
         raise RequestError("A JSON schema must be an object or a boolean.", param)
-    return from_structure({"type": "json_schema", "json_schema": parsed}, param)
+    return from_structure({"type": "json_schema", "json_schema": parsed, "strict": strict, "within": within}, param)
 
 
 def any_json_object(param: str | None) -> GrammarSpec:
@@ -69,13 +93,17 @@ def from_choice(strings: Sequence[str], param: str | None) -> GrammarSpec:
     if isinstance(strings, str) or not strings or not all(isinstance(string, str) for string in strings):
         raise RequestError("A choice must be a list of at least one string.", param)
     _check_size(sum(len(string) + 1 for string in strings), param)
-    return from_ebnf("root ::= " + " | ".join(map(literal, strings)), param)
+    return from_structure({"type": "choice", "strings": list(strings)}, param)
 
 
 def from_ebnf(text: str, param: str | None) -> GrammarSpec:
+    """Takes GBNF, which starts at `root`, or Lark, which starts at `start`."""
+    text = text.removeprefix(_BYTE_ORDER_MARK)
     if not text.strip():
         raise RequestError("The grammar is empty.", param)
-    return from_structure({"type": "grammar", "grammar": text.removeprefix(_BYTE_ORDER_MARK)}, param)
+    if _LARK.search(text) and not _GBNF.search(text):
+        return from_structure({"type": "lark", "grammar": text}, param)
+    return from_structure({"type": "grammar", "grammar": text}, param)
 
 
 def from_structural_tag(tag: dict[str, Any] | str, param: str | None) -> GrammarSpec:

@@ -1,70 +1,295 @@
-"""Prepares a spec's structure for xgrammar: schemas and regular expressions become EBNF, and the rest is checked."""
+"""From a spec's structure to rules.
 
-from typing import Any
+Free text runs on into whatever follows it, which a greedy lexer could not tell apart. So the structure is written
+from its end to its start, and everything regular up to the next schema or recursive grammar joins one terminal.
+"""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from engine.errors import RequestError
-from engine.grammar.ebnf import Rules, Unenforceable
-from engine.grammar.regular.pattern import whole_match
-from engine.grammar.regular.rules import RegularWriter
-from engine.grammar.schema.translate import schema_to_ebnf
-from engine.grammar.spec import Structure
+from engine.grammar.lark import EMPTY, NOTHING, Rules, Unenforceable, counted
+from engine.grammar.pattern import Patterns
+from engine.grammar.probe import Probe
+from engine.grammar.schema.translate import Translation
+from engine.grammar.spec import Structure, Unenforced
 
-_NESTED = ("content", "elements", "tags", "rules", "begin", "end")
-_MARKERS = ("begin", "end", "value", "separator", "triggers", "token", "trigger_tokens", "rules")
-_SCHEMA_DEFAULTS = {"style": "json", "any_order": False, "excludes": []}
+_UNSUPPORTED = {"max_tokens": None, "max_chars": None, "style": "json", "any_order": False}  # but for these values
+_LARK_TOKEN = re.compile(r"<\[(\d+)\]>")
+_LARK_OPTION = re.compile(r"^\s*\??[\w-]+\s*\[[^\]]*\b(max_tokens|stop|temperature)\s*=", re.MULTILINE)
+_MOST_COPIES = 64  # of a repeated part that are written out
+
+
+class _Way(NamedTuple):
+    """One way to finish the text: a fixed text, a terminal, and then a rule."""
+
+    text: str = ""
+    terminal: str = EMPTY
+    rule: str = ""
+
+
+class _Ends(NamedTuple):
+    """What ends the enclosing tag, and so cannot stand in its free text."""
+
+    texts: Sequence[str] = ()
+    tokens: Sequence[int] = ()
+
+
+class _Place(NamedTuple):
+    param: str | None
+    ends: _Ends = _Ends()
+
+
+_Ways = list[_Way]
+_Part = Callable[[_Ways], _Ways]  # puts something before the ways that follow it
 
 
 class Lowering:
     """`markers` gathers the fixed texts and token ids of the structure, which may name special tokens."""
 
-    def __init__(self) -> None:
+    def __init__(self, token_bytes: Sequence[bytes]) -> None:
         self.markers: set[str | int] = set()
+        self.unenforced: list[Unenforced] = []
+        self.may_be_ambiguous = False
+        self._token_bytes = token_bytes
+        self._rules = Rules()
+        self._probe = Probe(self._rules)
+        self._patterns = Patterns(self._rules, self._probe, quoted=False)
+        self._schemas = Translation(self._rules, self._probe)
+        self._symbols: dict[int, str] = {}  # by a leaf's identity, since a loop writes its body more than once
 
-    def lower(self, value: Any, param: str | None) -> Any:
-        if isinstance(value, list):
-            return [self.lower(item, param) for item in value]
-        if not isinstance(value, dict):
-            return value
-        if isinstance(value.get("param"), str):
-            param = value["param"]
+    def lark(self, structure: Structure, param: str | None) -> str:
+        root = self._rule(self._write(structure, [_Way()], _Place(param)))
+        if root in self._rules.dead_ends(root):
+            raise RequestError("No text meets the structural tag.", param)
+        return self._rules.render(root)
+
+    def _write(self, structure: Any, rest: _Ways, place: _Place) -> _Ways:
+        if not isinstance(structure, dict):
+            raise RequestError("Each format of a structural tag must be an object.", place.param)
+        if isinstance(structure.get("param"), str):
+            place = place._replace(param=structure["param"])
         try:
-            structure = _translate(value)
-        except Unenforceable as error:
-            raise RequestError(str(error), param) from None
-        self._gather([structure.get(key) for key in _MARKERS])
-        return {key: self.lower(item, param) if key in _NESTED else item for key, item in structure.items()}
-
-    def _gather(self, value: object) -> None:
-        if isinstance(value, list):
-            for item in value:
-                self._gather(item)
-        elif isinstance(value, str | int):
-            self.markers.add(value)
-
-
-def _translate(structure: Structure) -> Structure:
-    for option in ("max_tokens", "max_chars"):
-        if structure.get(option) is not None:
-            raise Unenforceable(f"`{option}` in a structural tag is not supported.")
-    match structure:
-        case {"type": "qwen_xml_parameter"}:
-            raise Unenforceable("`qwen_xml_parameter` in a structural tag is not supported.")
-        case {"json_schema": schema}:
-            for option, default in _SCHEMA_DEFAULTS.items():
+            for option, default in _UNSUPPORTED.items():
                 if structure.get(option) not in (None, default):
-                    raise Unenforceable(f"`{option}` beside a schema in a structural tag is not supported.")
-            return {"type": "grammar", "grammar": schema_to_ebnf(schema, structure.get("within", True))}
-        case {"type": "regex", "pattern": str(pattern)}:
-            return {"type": "grammar", "grammar": _regex_to_ebnf(pattern)}
-    return structure
+                    raise Unenforceable(f"`{option}` in a structural tag is not supported.")
+            return list(dict.fromkeys(self._format(structure, rest, place)))
+        except Unenforceable as error:
+            raise RequestError(str(error), place.param) from None
+
+    def _format(self, structure: Structure, rest: _Ways, place: _Place) -> _Ways:
+        def part(*formats: Any) -> _Part:
+            return lambda rest: [way for each in formats for way in self._write(each, rest, place)]
+
+        once, some = structure.get("stop_after_first"), int(bool(structure.get("at_least_one")))
+        match {"type": _implied_type(structure)} | structure:
+            case {"type": "const_string", "value": str(text)}:
+                return self._text(text, rest)
+            case (
+                {"type": "json_schema", "json_schema": _}
+                | {"type": "regex", "pattern": str()}
+                | {"type": "grammar" | "lark", "grammar": str()}
+            ):
+                if id(structure) not in self._symbols:
+                    self._symbols[id(structure)] = self._leaf(structure, place.param)
+                return self._symbol(self._symbols[id(structure)], rest)
+            case {"type": "choice", "strings": [_, *_]}:
+                return self._symbol(
+                    self._rules.either(*map(self._rules.literal, _texts(structure, "strings", empty=True))), rest
+                )
+            case {"type": "any_text"}:
+                return self._free_text([*_texts(structure, "excludes"), *place.ends.texts], rest)
+            case {"type": "token", "token": token}:
+                return self._symbol(self._rules.tokens([self._token(token, named=True)]), rest)
+            case {"type": "exclude_token" | "any_tokens" as kind}:
+                return self._free_tokens(self._excluded_tokens(structure, place), kind == "any_tokens", rest)
+            case {"type": "sequence", "elements": [_, *_] as elements}:
+                for element in reversed(elements):
+                    rest = part(element)(rest)
+                return rest
+            case {"type": "or", "elements": [_, *_] as elements}:
+                return part(*elements)(rest)
+            case {"type": "optional" | "star" | "plus" as kind, "content": content}:
+                return self._repeat(part(content), int(kind == "plus"), 1 if kind == "optional" else math.inf, rest)
+            case {"type": "repeat", "min": int(low), "max": int(high), "content": content} if 0 <= low and (
+                high == -1 or low <= high
+            ):
+                return self._repeat(part(content), low, math.inf if high == -1 else high, rest)
+            case {"type": "tag", "begin": str() | dict(), "content": _, "end": str() | dict() | [_, *_]}:
+                return self._tag(structure, rest, place)
+            case {"type": "tags_with_separator", "tags": [_, *_] as tags, "separator": str(separator)}:
+                more = self._repeat(
+                    lambda rest: self._text(separator, part(*tags)(rest)), 0, 0 if once else math.inf, rest
+                )
+                return part(*tags)(more) + ([] if some else rest)
+            case {"type": "triggered_tags" | "token_triggered_tags", "tags": [_, *_] as tags}:
+                free = self._between(structure, _triggers(structure, tags), place)
+                if not some:
+                    return self._dispatch(free, part(*tags), not once, rest)
+                return part(*tags)(rest if once else self._dispatch(free, part(*tags), True, rest))
+            case {"type": "dispatch" | "token_dispatch" as kind, "rules": [_, *_] as pairs} if all(
+                isinstance(pair, list) and len(pair) == 2 for pair in pairs
+            ):
+                begin = (lambda text: text) if kind == "dispatch" else (lambda token: {"type": "token", "token": token})
+                tags = [{"begin": begin(trigger), "content": content, "end": ""} for trigger, content in pairs]
+                free = self._between(structure, [trigger for trigger, _ in pairs], place)
+                return self._dispatch(free, part(*tags), structure.get("loop", True), rest)
+        kind = str(structure.get("type"))[:40]
+        raise Unenforceable(f"The structural tag's format of type `{kind}` is unknown, or lacks a field that it needs.")
+
+    def _leaf(self, structure: Structure, param: str | None) -> str:
+        if "json_schema" in structure:
+            if structure.get("excludes"):
+                raise Unenforceable("`excludes` beside a schema in a structural tag is not supported.")
+            strict = structure.get("strict") is not False
+            rule, waived = self._schemas.write(structure["json_schema"], structure.get("within", True), strict)
+            self.unenforced += [Unenforced(param, *each) for each in waived]
+            return rule
+        if "pattern" in structure:
+            try:
+                terminal = self._probe.settled(self._patterns.whole_match(structure["pattern"]))
+            except Unenforceable as error:
+                raise Unenforceable(f"The regex cannot be enforced: {error}.") from None
+            if terminal == NOTHING:
+                raise Unenforceable("The regex matches no text.")
+            return terminal
+        text = structure["grammar"]
+        if "lark" in (structure.get("type"), structure.get("syntax")):
+            if option := _LARK_OPTION.search(text):
+                raise Unenforceable(f"`{option[1]}` on a grammar's rule is not supported.")
+            self.markers.update([text, *map(int, _LARK_TOKEN.findall(text))])
+            self.may_be_ambiguous = True
+            return self._rules.foreign(f"%lark {{\n{text}\n}}")
+        from engine.grammar.gbnf import Gbnf  # xgrammar brings torch, and only GBNF needs it
+
+        grammar = Gbnf(text, self._rules, self._patterns)
+        self.markers |= grammar.tokens
+        self.may_be_ambiguous |= grammar.symbol.startswith("r")
+        return grammar.symbol
+
+    def _rule(self, ways: _Ways) -> str:
+        return self._rules.add(*(f"{self._head(way)} {way.rule}" for way in ways))
+
+    def _head(self, way: _Way) -> str:
+        return self._rules.concat(self._rules.literal(way.text), way.terminal)
+
+    def _text(self, text: str, rest: _Ways) -> _Ways:
+        self.markers.add(text)
+        return [way._replace(text=text + way.text) for way in rest]
+
+    def _symbol(self, symbol: str, rest: _Ways) -> _Ways:
+        if symbol.startswith("r"):
+            return [_Way(rule=self._rules.add(f"{symbol} {self._rule(rest)}"))]
+        heads: dict[str, list[str]] = {}
+        for way in rest:
+            heads.setdefault(way.rule, []).append(self._head(way))
+        return [_Way("", self._rules.concat(symbol, self._rules.either(*each)), rule) for rule, each in heads.items()]
+
+    def _free_text(self, excluded: Sequence[str], rest: _Ways) -> _Ways:
+        rules, anything = self._rules, self._patterns.anything
+        if not excluded and any(way.rule and self._head(way) == EMPTY for way in rest):
+            # Nothing marks where the text ends, so the parser must be free to end it after any character.
+            self.may_be_ambiguous = True
+            return self._symbol(rules.add(counted(self._patterns.character, 0, math.inf)), rest)
+        free = rules.without(anything, rules.concat(anything, rules.either(*map(rules.literal, excluded)), anything))
+        # The text is over once an excluded one is whole. Ending the terminal there lets all tools share it.
+        for marker in excluded:
+            marked = [way._replace(text=way.text[len(marker) :]) for way in rest if way.text.startswith(marker)]
+            if len(marked) > 1:
+                rest = [way for way in rest if not way.text.startswith(marker)] + [
+                    _Way(marker, rule=self._rule(marked))
+                ]
+        return self._symbol(free, rest)
+
+    def _free_tokens(self, excluded: Sequence[int], many: bool, rest: _Ways) -> _Ways:
+        one = self._rules.tokens(excluded, negated=True)
+        return self._symbol(self._rules.add(counted(one, 0, math.inf)) if many else one, rest)
+
+    def _repeat(self, part: _Part, low: int, high: float, rest: _Ways) -> _Ways:
+        alone = part([_Way()])
+        if not any(way.rule for way in alone):
+            return self._symbol(self._rules.repeat(self._rules.either(*map(self._head, alone)), low, high), rest)
+        if max(low, 0 if high == math.inf else high) > _MOST_COPIES:
+            return self._symbol(self._rules.add(counted(self._rule(alone), low, high)), rest)
+        ways = rest
+        if high == math.inf:
+            ways = self._loop(part, rest)
+        else:
+            for _ in range(int(high) - low):
+                ways = part(ways) + rest
+        for _ in range(low):
+            ways = part(ways)
+        return ways
+
+    def _loop(self, part: _Part, rest: _Ways) -> _Ways:
+        again = self._rules.reserve()
+        turns = part([_Way(rule=again)])
+        regular = self._rules.either(*(self._head(way) for way in turns if way.rule == again))
+        ways = [way for way in turns if way.rule != again] + rest
+        if regular != NOTHING:
+            ways = self._symbol(self._rules.repeat(regular, 0, math.inf), ways)
+        self._rules.define(again, [self._rule(ways)])
+        return ways
+
+    def _tag(self, tag: Structure, rest: _Ways, place: _Place) -> _Ways:
+        begin, end = tag["begin"], tag["end"]
+        if isinstance(end, dict):
+            rest, ends = self._write(end, rest, place), _Ends(tokens=[self._token(end.get("token"))])
+        else:
+            texts = _texts({"end": end if isinstance(end, list) else [end]}, "end", empty=True)
+            rest, ends = [way for text in texts for way in self._text(text, rest)], _Ends(list(filter(None, texts)))
+        ways = self._write(tag["content"], rest, place._replace(ends=ends) if any(ends) else place)
+        return self._text(begin, ways) if isinstance(begin, str) else self._write(begin, ways, place)
+
+    def _between(self, structure: Structure, triggers: list[Any], place: _Place) -> _Part:
+        """The free text or tokens between tags."""
+        if structure.get("type", "").startswith("token_"):
+            tokens = [*map(self._token, triggers), *self._excluded_tokens(structure, place)]
+            return lambda rest: self._free_tokens(tokens, True, rest)
+        texts = [*_texts({"triggers": triggers}, "triggers"), *_texts(structure, "excludes"), *place.ends.texts]
+        return lambda rest: self._free_text(texts, rest)
+
+    def _dispatch(self, free: _Part, tags: _Part, loop: bool, rest: _Ways) -> _Ways:
+        if not loop:
+            return free(tags(rest) + rest)
+        return self._loop(lambda rest: free(tags(rest)), free(rest))
+
+    def _excluded_tokens(self, structure: Structure, place: _Place) -> list[int]:
+        listed = structure.get("exclude_tokens") or []
+        return [*map(self._token, listed if isinstance(listed, list) else [None]), *place.ends.tokens]
+
+    def _token(self, token: object, named: bool = False) -> int:
+        if isinstance(token, str) and token.encode() in self._token_bytes:
+            token = self._token_bytes.index(token.encode())
+        if not isinstance(token, int) or not 0 <= token < len(self._token_bytes):
+            raise Unenforceable(f"The structural tag names {str(token)[:40]!r}, which is no token of this model.")
+        self.markers.update([token] if named else [])
+        return token
 
 
-def _regex_to_ebnf(pattern: str) -> str:
-    rules = Rules()
-    try:
-        ebnf = rules.render(RegularWriter(rules, quoted=False).write([whole_match(pattern)]))
-    except Unenforceable as error:
-        raise Unenforceable(f"The regex cannot be enforced: {error}.") from None
-    if ebnf is None:
-        raise Unenforceable("The regex matches no text.")
-    return ebnf
+def _implied_type(structure: Structure) -> str | None:
+    fields = {"begin": "tag", "value": "const_string", "json_schema": "json_schema", "elements": "sequence"}
+    fields |= {"triggers": "triggered_tags", "separator": "tags_with_separator"}
+    return next((kind for field, kind in fields.items() if field in structure), None)
+
+
+def _texts(structure: Structure, field: str, empty: bool = False) -> list[str]:
+    texts = structure.get(field) or []
+    if not isinstance(texts, list) or not all(isinstance(text, str) and (text or empty) for text in texts):
+        raise Unenforceable(f"`{field}` in a structural tag must be a list of texts.")
+    return texts
+
+
+def _triggers(structure: Structure, tags: list[Any]) -> list[Any]:
+    if structure.get("type") == "token_triggered_tags":
+        triggers = structure.get("trigger_tokens")
+        if not isinstance(triggers, list) or not triggers:
+            raise Unenforceable("`trigger_tokens` in a structural tag must be a list of tokens.")
+        return triggers
+    texts = _texts(structure, "triggers")
+    for begin in (tag.get("begin") if isinstance(tag, dict) else None for tag in tags):
+        if not isinstance(begin, str) or sum(map(begin.startswith, texts)) != 1:
+            raise Unenforceable("Each tag's `begin` must start with exactly one of the structural tag's `triggers`.")
+    return texts

@@ -94,5 +94,6 @@ class Entry:
             self._hoped = hoped if hoped < self._limit else self._limit
         else:
             self._hoped = least
-        if least > self.planned:
+        # With no token from its last row, the request waits for its grammar, and has used none of what was planned.
+        if least > self.planned or (not output.tokens and output.computed == len(self.tokens) - 1):
             self.planned = least

@@ -14,6 +14,7 @@ class TextRules:
     def __init__(self, vocabulary: Vocabulary, stopping: Stopping) -> None:
         self.vocabulary = vocabulary
         self.skip_special = stopping.skip_special_tokens
+        self.shown = stopping.shown_tokens
         self._stops = [] if stopping.include_stop else sorted(stop.encode() for stop in stopping.strings)
         self._first_bytes = {stop[0] for stop in self._stops}
 
@@ -44,7 +45,9 @@ class TextStream:
     def feed(self, tokens: Iterable[int], finish: Finish | None = None) -> str:
         """The text that is certain now that `tokens` have come; with `finish`, all that is left."""
         rules = self._rules
-        data = self._held + b"".join([rules.vocabulary.text_bytes(token, rules.skip_special) for token in tokens])
+        data = self._held + b"".join(
+            [rules.vocabulary.text_bytes(token, rules.skip_special, rules.shown) for token in tokens]
+        )
         certain = rules.possible_stop(data) if finish is None else max(len(data) - finish.cut, 0)
         self._held = data[certain:]
         return self._decoder.decode(data[:certain], final=finish is not None)

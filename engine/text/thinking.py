@@ -1,11 +1,13 @@
 """Replies that open with `<think>…</think>`: the grammar that allows it, and the parser that splits it off."""
 
+import re
 from enum import Enum, auto
 
 from engine.grammar.spec import GrammarSpec, Structure, from_structure
 
 OPENING, CLOSING = "<think>", "</think>"
 _GAP = "\n\n"  # between the closing tag and the answer
+_TAG = re.compile(f"{OPENING}|{CLOSING}")
 
 
 class Stage(Enum):
@@ -50,15 +52,27 @@ def _text(value: str) -> Structure:
 
 
 class ThinkingParser:
-    """However the text is cut into pieces, they join to the same thinking and the same answer."""
+    """However the text is cut into pieces, they join to the same thinking and the same answer.
 
-    def __init__(self, stage: Stage) -> None:
+    With `drops_strays`, a tag that opens or closes nothing is left out of both.
+    """
+
+    def __init__(self, stage: Stage, drops_strays: bool = False) -> None:
+        self._filters = (_TagFilter(), _TagFilter()) if drops_strays else None
         self._stage = stage
         self._held = ""  # it could become a tag
         self._gap = 0  # line feeds that may still be dropped
 
     def feed(self, text: str, last: bool) -> tuple[str, str]:
         """What is now certain of the thinking, and of the answer."""
+        thought, answer = self._split(text, last)
+        if self._filters is None:
+            return thought, answer
+        return self._filters[0].feed(thought, last or self._stage is Stage.ANSWERING), self._filters[1].feed(
+            answer, last
+        )
+
+    def _split(self, text: str, last: bool) -> tuple[str, str]:
         text, self._held = self._held + text, ""
         if self._stage is Stage.BEFORE:
             if text.startswith(OPENING):
@@ -80,3 +94,14 @@ class ThinkingParser:
         rest = text[: self._gap].lstrip("\n") + text[self._gap :]
         self._gap = 0 if rest else self._gap - len(text)
         return rest
+
+
+class _TagFilter:
+    def __init__(self) -> None:
+        self._held = ""  # it could become a tag
+
+    def feed(self, text: str, last: bool) -> str:
+        *whole, rest = _TAG.split(self._held + text)
+        tail = rest[rest.rfind("<") :]
+        self._held = tail if not last and (OPENING.startswith(tail) or CLOSING.startswith(tail)) else ""
+        return "".join(whole) + rest.removesuffix(self._held)

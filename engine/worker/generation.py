@@ -52,13 +52,33 @@ class Generation:
         eos_ids = () if stopping.ignore_eos and matcher is None else language.eos_ids
         self._end_ids = frozenset([*eos_ids, *stopping.token_ids])
         self._mask_without: dict[frozenset[int], Mask] = {}
-        for token in request.generated:  # the penalties, the grammar and the stop strings then stand where they stood
-            if self.commit(token):
+        for token in request.generated:  # the penalties and the stop strings then stand where they stood
+            if self._resume(token):
                 raise ValueError("the request had already ended")
 
     @property
     def remaining(self) -> int:
         return self._max_length - len(self.tokens)
+
+    @property
+    def is_dear(self) -> bool:
+        """Whether its grammar's masks cost too much for drafts."""
+        return self._matcher is not None and self._matcher.is_dear
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether its grammar was left working on something."""
+        return self._matcher is not None and self._matcher.is_busy
+
+    def ready(self, patience: float) -> bool:
+        """Whether the next token can be sampled, after waiting at most so many seconds for the grammar."""
+        return self._matcher is None or self._matcher.ready(patience)
+
+    def can_commit(self, token: int, patience: float) -> bool:
+        """Whether the grammar has read a sampled token, after waiting at most so many seconds."""
+        if self._matcher is None:
+            return True
+        return self.ends_with(token) or self._matcher.prepare(token, patience)
 
     def allows(self, token: int) -> bool:
         if token >= self._language.vocab:
@@ -76,10 +96,11 @@ class Generation:
         pending = () if self._rule.history is None else tuple(self.draft)
         return SampleRow(self._rule, len(self.tokens) + len(self.draft), pending, self._mask())
 
-    def extend_draft(self, token: int) -> None:
+    def extend_draft(self, token: int) -> bool:
         if self._matcher and not self._matcher.push(token):
-            raise ValueError(f"token {token} was drafted against the grammar")
+            return False
         self.draft.append(token)
+        return True
 
     def drop_draft(self) -> list[int]:
         draft, self.draft = self.draft, []
@@ -92,7 +113,8 @@ class Generation:
         draft = self.drop_draft()
         rows = [self.sample_row()]
         for token in draft:
-            self.extend_draft(token)
+            if not self.extend_draft(token):
+                raise ValueError(f"the grammar has lost the draft's token {token}")
             rows.append(self.sample_row())
         logprobs = self.request.logprobs
         return rows if logprobs is None else [row._replace(logprobs=logprobs) for row in rows]
@@ -105,7 +127,7 @@ class Generation:
     def commit(self, token: int) -> Finish | None:
         """Append a sampled token, with the draft dropped. Every end is decided here."""
         stopping, matcher = self.request.stopping, self._matcher
-        text = self._language.vocabulary.text_bytes(token, stopping.skip_special_tokens)
+        text = self._language.vocabulary.text_bytes(token, stopping.skip_special_tokens, stopping.shown_tokens)
         ends = self.ends_with(token)
         self.tokens.append(token)
         if ends:
@@ -120,6 +142,19 @@ class Generation:
             return finish
         if matcher and matcher.exhausted:
             return Finish("stop")
+        return Finish("length") if self.remaining == 0 else None
+
+    def _resume(self, token: int) -> Finish | None:
+        """Take in a token from before a failover. A matcher reads those itself, away from the step."""
+        if self._matcher is None:
+            return self.commit(token)
+        stopping = self.request.stopping
+        self.tokens.append(token)
+        if self._rule.history is not None:
+            self._rule.history[token] += 2
+        if self._stop_strings:
+            text = self._language.vocabulary.text_bytes(token, stopping.skip_special_tokens, stopping.shown_tokens)
+            self._stop_strings.append(text, False, None)
         return Finish("length") if self.remaining == 0 else None
 
     def _mask(self) -> Mask | None:

@@ -73,7 +73,9 @@ class Speculation:
         drafts = []
         for turn in turns:
             if drafting := self._drafting.get(turn.generation):
-                drafting.draft.restart(0 if resting else min(turn.lookahead, drafting.ceiling))
+                drafting.draft.restart(
+                    0 if resting or turn.generation.is_dear else min(turn.lookahead, drafting.ceiling)
+                )
                 turn.drafted_by = drafting.draft.drafted_by
                 if drafting.draft.limit > 0:
                     drafts.append(drafting.draft)

@@ -15,7 +15,7 @@ from engine.model.cache import KVCache, block_bytes, count_blocks
 from engine.model.decoder import Decoder
 from engine.model.weights import Weights, load_weights, megabytes
 from engine.plan import Plan
-from engine.protocol import Capacity, Grammar
+from engine.protocol import Capacity
 from engine.ranks.peers import Peers
 from engine.ranks.rank import Rank
 from engine.text.tokenizer import load_tokenizer
@@ -148,11 +148,11 @@ def _fill_device(plan: Plan, rank: Rank, profiler: MemoryProfiler) -> _Loaded:
     return loaded._replace(blocks=gpu_memory.fit_blocks(plan, profiler.measure(available, rehearse), rank.shard))
 
 
-def _no_matcher(grammar: Grammar) -> NoReturn:
+def _no_matcher(*_: object) -> NoReturn:
     raise RuntimeError("this worker was started without structured output")
 
 
-def _matchers(vocabulary: Vocabulary, eos_ids: Collection[int]) -> Callable[[Grammar], "Matcher"]:
+def _matchers(vocabulary: Vocabulary, eos_ids: Collection[int]) -> Callable[..., "Matcher"]:
     from engine.grammar.matcher import Matchers
 
     return Matchers(vocabulary, eos_ids).new

@@ -29,7 +29,7 @@ class StopStrings:
             return None
         for end, stop in self._ending_after(old):
             kept = end if self._include else end - len(stop)
-            if matcher is None or matcher.accepts_whole(bytes(self._text[:kept])):
+            if matcher is None or matcher.was_complete(kept):
                 return Finish("stop", cut=len(self._text) - kept, stop=stop.decode())
         return None
 

@@ -1,6 +1,6 @@
 """One request's part in one step: its rows of the batch, and the commit of what they yield."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from engine.model.decoder import Span
 from engine.protocol import Finish, Logprobs, Output, ProposerName
@@ -37,15 +37,20 @@ class Turn:
         if self._samples:
             self.rows += generation.verification_rows()
 
-    def commit(self, sampled: Sequence[Sampled]) -> Output:
-        """Commit token by token, while the sampled token equals the draft's."""
+    def commit(self, sampled: Sequence[Sampled], patience: Callable[[], float]) -> Output:
+        """Commit token by token, while the sampled token equals the draft's.
+
+        A token that the grammar has not read within `patience` is dropped. A later step samples the same one again.
+        """
         generation = self.generation
         draft = generation.drop_draft()
         scores, choices = sampled[: self._scores], sampled[self._scores :]
         committed: list[Sampled] = []
-        accepted, finish = 0, None
+        accepted, finish, held = 0, None, False
         for choice in choices:
             _require_finite(choice)
+            if held := not generation.can_commit(choice.token, patience()):
+                break
             committed.append(choice)
             finish = generation.commit(choice.token)
             if accepted == len(draft) or choice.token != draft[accepted]:
@@ -53,7 +58,7 @@ class Turn:
             accepted += 1
             if finish:
                 break
-        generation.computed = len(generation.tokens) - 1 if committed else self._end
+        generation.computed = len(generation.tokens) - 1 if self._samples else self._end
         generation.scored += len(scores)
         return Output(
             request_id=generation.request.id,
@@ -62,10 +67,15 @@ class Turn:
             tokens=tuple(choice.token for choice in committed),
             logprobs=_logprobs(committed) if generation.request.logprobs is not None else (),
             prompt_logprobs=_logprobs(scores),
-            drafted_by=tuple(self.drafted_by[: len(committed) if finish else None]),
+            drafted_by=tuple(self.drafted_by[: len(committed) if finish or held else None]),
             accepted=accepted,
             finish=finish,
         )
+
+
+def waiting(generation: Generation) -> Output:
+    """Tells the scheduler that a request sat out the step."""
+    return Output(generation.request.id, generation.computed, generation.cached_tokens)
 
 
 def failure(request_id: str, error: Exception) -> Output:

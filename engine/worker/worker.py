@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,10 +12,10 @@ from torch import Tensor
 
 from engine.drafting.interface import Clock
 from engine.model.decoder import Decoder, Span
-from engine.protocol import Capacity, Grammar, Output, Phases, Request, Step, StepResult
+from engine.protocol import Capacity, Grammar, Output, Phases, Request, Step, StepResult, Stopping
 from engine.worker.generation import Generation, Language
 from engine.worker.speculation import Speculation
-from engine.worker.turn import Turn, failure
+from engine.worker.turn import Turn, failure, waiting
 from forerun_kernels.protocol import Kernels
 from forerun_kernels.sampling import Sampled, SampleRow, SampleRule
 
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
     from engine.grammar.matcher import Matcher
 
 logger = logging.getLogger("forerun")
+
+_PATIENCE = 0.005  # seconds that one step waits for all grammars together
+_PATIENCE_ALONE = 0.05  # when only a request that has yet to arrive could be waiting
 
 
 class Worker:
@@ -34,7 +38,7 @@ class Worker:
         kernels: Kernels[Any, Any],
         target: Decoder,
         speculation: Speculation,
-        new_matcher: Callable[[Grammar], Matcher],
+        new_matcher: Callable[[Grammar, Sequence[int], Stopping], Matcher],
         clock: Clock,
     ) -> None:
         self.capacity = capacity
@@ -45,14 +49,15 @@ class Worker:
         self._new_matcher = new_matcher
         self._clock = clock
         self._generations: dict[str, Generation] = {}
-        self._failures: list[Output] = []
+        self._notices: list[Output] = []  # of requests that failed or sat out
+        self._patience = 0.0
         self._idle_since: float | None = None
 
     def execute(self, step: Step) -> StepResult:
         wait = 0.0 if self._idle_since is None else self._clock() - self._idle_since
         turns = self._apply(step)
         outputs, rows, seconds = self._run(turns, step.draft_budget) if turns else ([], 0, Phases())
-        outputs, self._failures = outputs + self._failures, []
+        outputs, self._notices = outputs + self._notices, []
         self._idle_since = self._clock() if self._generations else None
         speedup = self._speculation.controller.speedup
         return StepResult(step.number, tuple(outputs), rows, seconds._replace(wait=wait), speedup)
@@ -79,6 +84,7 @@ class Worker:
         fresh = {request.id for request in step.arrivals}
         for request in step.arrivals:
             self._admit(request)
+        self._patience = _PATIENCE if len(self._generations) > 1 else _PATIENCE_ALONE
         for request_id, cached_blocks in step.starts:
             if generation := self._generations.get(request_id):
                 generation.blocks = np.array(cached_blocks, dtype=np.int32)
@@ -86,7 +92,7 @@ class Worker:
                 if request_id in fresh:
                     generation.cached_tokens = generation.computed
                 self._speculation.restart(generation)
-        turns = []
+        granted = []
         for request_id, limit, kept_blocks, new_blocks in step.grants:
             if generation := self._generations.get(request_id):
                 generation.blocks = generation.blocks[:kept_blocks]
@@ -94,14 +100,33 @@ class Worker:
                     generation.blocks = np.concatenate([generation.blocks, new_blocks], dtype=np.int32)
                     self._speculation.blocks_reused(new_blocks)
                 if limit > generation.computed:
-                    turns.append(Turn(generation, limit))
+                    granted.append((generation, limit))
+        return self._turns(granted, fresh)
+
+    def _turns(self, granted: Sequence[tuple[Generation, int]], fresh: Collection[str]) -> list[Turn]:
+        """A request whose grammar is busy computes all but its last token, and then sits out."""
+        turns: list[Turn] = []
+        patience = _countdown(self._patience)
+        for generation, limit in sorted(granted, key=lambda grant: grant[0].is_busy):
+            try:
+                if not generation.ready(patience() if not turns or generation.request.id in fresh else 0.0):
+                    limit = min(limit, len(generation.tokens) - 1)
+            except Exception as error:
+                self._fail(generation.request.id, error)
+                continue
+            if limit > generation.computed:
+                turns.append(Turn(generation, limit))
+            else:
+                self._notices.append(waiting(generation))
         return turns
 
     def _admit(self, request: Request) -> None:
         try:
             if not 0 <= min(request.prompt) <= max(request.prompt) < self._language.vocab:
                 raise ValueError(f"the prompt has token ids outside 0 to {self._language.vocab - 1}")
-            matcher = self._new_matcher(request.grammar) if request.grammar else None
+            matcher = (
+                self._new_matcher(request.grammar, request.generated, request.stopping) if request.grammar else None
+            )
             generation = self._generations[request.id] = Generation(request, self._language, matcher)
             self._speculation.admit(generation)
         except Exception as error:
@@ -123,13 +148,14 @@ class Worker:
 
     def _commit(self, turns: Sequence[Turn], spans: Sequence[Span], sampled: Sequence[Sampled]) -> list[Output]:
         outputs, end = [], 0
+        patience = _countdown(self._patience)
         for turn, span in zip(turns, spans, strict=True):
             start, end = end, end + span.logits
             request_id = turn.generation.request.id
             if request_id not in self._generations:
                 continue
             try:
-                output = self._speculation.settle(turn.generation, turn.commit(sampled[start:end]))
+                output = self._speculation.settle(turn.generation, turn.commit(sampled[start:end], patience))
                 if output.finish:
                     self._release(request_id)
                 outputs.append(output)
@@ -139,9 +165,14 @@ class Worker:
 
     def _fail(self, request_id: str, error: Exception) -> None:
         logger.error("Request %r failed.", request_id, exc_info=error)
-        self._failures.append(failure(request_id, error))
+        self._notices.append(failure(request_id, error))
         self._release(request_id)
 
     def _release(self, request_id: str) -> None:
         if generation := self._generations.pop(request_id, None):
             self._speculation.release(generation)
+
+
+def _countdown(seconds: float) -> Callable[[], float]:
+    deadline = time.monotonic() + seconds
+    return lambda: deadline - time.monotonic()

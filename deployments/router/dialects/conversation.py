@@ -16,7 +16,7 @@ from engine.text.tools import Tool, ToolFormat, pick_format
 def offered_tools(body: Conversation) -> list[Tool]:
     """With `tool_choice: "none"` the model is not told of any, so that it does not write a call as text."""
     functions = [] if body.tool_choice == "none" else [tool.function for tool in body.tools]
-    return [Tool(function.name, function.parameters, function.description) for function in functions]
+    return [Tool(function.name, function.parameters, function.description, function.strict) for function in functions]
 
 
 def render_conversation(body: Conversation, template: ChatTemplate) -> str:

@@ -41,8 +41,8 @@ class Intake:
         self._tool_format = pick_format(self._template.for_tools)
         self._choices = ChoiceBuilder(plan, self._encoder)
         self._thinks = thinking.can_think(self._template.plain)
-        tags = self.vocabulary.encode(thinking.OPENING + thinking.CLOSING)
-        self._special_tags = not self.vocabulary.special_ids.isdisjoint(tags)
+        self._think_tags = self._special_tokens(thinking.OPENING + thinking.CLOSING)
+        self._call_tags = self._special_tokens(self._tool_format.lead + self._tool_format.describe_calls([("", "")]))
 
     def chat(self, body: ChatRequest) -> Job:
         self._check_generation(body)
@@ -57,13 +57,15 @@ class Intake:
             grammar = thinking.after_thinking(grammar, stage, self._is_distinct(tools, answer))
         prompt = self._encoder.encode(text, body.add_special_tokens, self._plan.max_model_len, "messages")
         (choices,) = self._choices.build(body, [prompt], name)
-        if tools or (stage and self._special_tags):  # tags may be special tokens, and the parsers must see them
-            choices = [replace(each, stopping=replace(each.stopping, skip_special_tokens=False)) for each in choices]
+        if tags := (self._think_tags if stage else ()) + (self._call_tags if tools else ()):
+            choices = [replace(each, stopping=replace(each.stopping, shown_tokens=tags)) for each in choices]
+        # Inside a document a tag's text is a value, and the grammar has counted it.
+        drops_strays = bool(self._think_tags) and body.skip_special_tokens and answer is None and not tools
         rules = TextRules(self.vocabulary, choices[0].stopping)
         writers: dict[str, ChoiceWriter] = {}
         for index, choice in enumerate(choices):
             parser = ToolCallParser(self._tool_format, tools, has_answer=answer is not None) if tools else None
-            thoughts = thinking.ThinkingParser(stage) if stage else None
+            thoughts = thinking.ThinkingParser(stage, drops_strays) if stage else None
             writers[choice.id] = ChatWriter(index, choice, rules, body.return_token_ids, thoughts, parser)
         object_name = "chat.completion.chunk" if body.stream else "chat.completion"
         extras = {"prompt_token_ids": prompt} if body.return_token_ids else {}
@@ -98,6 +100,9 @@ class Intake:
         self._encoder.check_ids(body.tokens, "tokens")
         return {"prompt": self._encoder.decode(body.tokens)}
 
+    def _special_tokens(self, text: str) -> tuple[int, ...]:
+        return tuple(token for token in self.vocabulary.encode(text) if token in self.vocabulary.special_ids)
+
     def _check_generation(self, body: GenerationRequest) -> None:
         self._check_model(body)
         if body.prediction:  # the worker tokenizes it, while every running request waits
@@ -117,7 +122,8 @@ class Intake:
         choice: ToolChoice = "required" if body.tool_choice == "required" else "auto"
         if isinstance(body.tool_choice, NamedTool):
             choice = Named(body.tool_choice.function.name)
-        return tools_grammar(self._tool_format, tools, choice, body.parallel_tool_calls, answer)
+        markup = (thinking.OPENING, thinking.CLOSING) if self._think_tags else ()
+        return tools_grammar(self._tool_format, tools, choice, body.parallel_tool_calls, answer, markup)
 
     def _is_distinct(self, tools: list[Tool], answer: GrammarSpec | None) -> bool:
         """Whether thinking cannot pass for a document or a call: JSON and a call's tag begin in another way."""

@@ -6,8 +6,8 @@ from typing import Protocol
 
 from deployments.router.dialects.schemas.generation import StreamOptions
 from deployments.router.http.encoding import Json
-from engine.grammar.spec import GrammarSpec
-from engine.protocol import Grammar, Output, Request
+from engine.grammar.spec import Compiled, GrammarSpec
+from engine.protocol import Output, Request
 
 
 class ChoiceWriter(Protocol):
@@ -32,6 +32,7 @@ class Job:
     extras: Json = field(default_factory=dict)  # further fields of the first chunk, or of the whole reply
     prompt_only: bool = False  # `max_tokens` is 0
 
-    def compiled(self, grammar: Grammar) -> "Job":
-        prompts = [[replace(choice, grammar=grammar) for choice in choices] for choices in self.prompts]
-        return replace(self, prompts=prompts, grammar=None)
+    def compiled(self, compiled: Compiled) -> "Job":
+        prompts = [[replace(choice, grammar=compiled.grammar) for choice in choices] for choices in self.prompts]
+        waived = {"unenforced": [each._asdict() for each in compiled.unenforced]} if compiled.unenforced else {}
+        return replace(self, prompts=prompts, grammar=None, extras=self.extras | waived)

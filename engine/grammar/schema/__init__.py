@@ -1,5 +1,6 @@
-"""JSON Schema as EBNF.
+"""JSON Schema as rules.
 
-xgrammar's own translation skips keywords in silence and lets raw control characters and quotes into strings. Here a
-keyword is either turned into rules or refused, and the grammar may be narrower than the schema but never wider.
+Both libraries have a translation of their own. xgrammar's skips keywords in silence, and llguidance's refuses a fifth
+of real schemas and lets dates such as 2023-02-29 through. Here a keyword is enforced, refused or reported as waived.
+The grammar fixes the layout and the order of members, and leaves every string and number that the schema allows.
 """

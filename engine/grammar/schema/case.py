@@ -1,11 +1,11 @@
 """What several schemas say together about one value."""
 
 import math
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from engine.grammar.lark import Unenforceable
 from engine.grammar.schema.node import TYPES, Node
 
 _HINTS = {
@@ -49,10 +49,19 @@ class Case:
         return allowed
 
     def written_types(self) -> list[str]:
-        """The types to generate. Without `type`, keywords such as `properties` say which one is meant."""
-        hinted = {kind for kind, keywords in _HINTS.items() if any(self.having(*keywords))}
-        types = hinted if hinted and not self.values("type") else self.allowed_types()
+        types = self.allowed_types()
         return [kind for kind in TYPES if kind in types and not (kind == "integer" and "number" in types)]
+
+    def meant_types(self) -> set[str]:
+        """The types that the author had in mind. Without `type`, keywords such as `properties` say which."""
+        hinted = {kind for kind, keywords in _HINTS.items() if any(self.having(*keywords))}
+        if not hinted or any(self.having("type", "enum", "const")):
+            return self.allowed_types()
+        return hinted | {"integer"} if "number" in hinted else hinted
+
+    def as_meant(self) -> "Case":
+        """For a whole document. Nothing before it tells the model what to write, so only the schema can."""
+        return self.plus(self.nodes[0].added({"type": sorted(self.meant_types())}))
 
     def constants(self) -> list[Any] | None:
         """The values of `const` or `enum` that meet every other keyword too, or None if there is neither."""
@@ -71,9 +80,9 @@ class Case:
         """The schemas of an object's member."""
         return self._member(name, lambda node, pattern: _matches(node, pattern, name))
 
-    def further_member(self, pattern: str | None) -> tuple[Node, ...]:
-        """The schemas of a member that `properties` does not list, and whose name matches this pattern alone."""
-        return self._member(None, lambda _, other: other == pattern)
+    def further_member(self, patterns: Collection[str]) -> tuple[Node, ...]:
+        """The schemas of a member that `properties` does not list, and whose name matches these patterns alone."""
+        return self._member(None, lambda _, pattern: pattern in patterns)
 
     def item(self, index: int) -> tuple[Node, ...]:
         """The schemas of an array's item."""
@@ -100,6 +109,7 @@ class Case:
 
 def _matches(node: Node, pattern: str, name: str) -> bool:
     try:
-        return re.search(pattern, name) is not None
-    except re.error as error:
-        raise node.refuse("patternProperties", error) from None
+        return node.document.finds(pattern, name)
+    except Unenforceable as error:
+        node.waive("patternProperties", error)
+        return False

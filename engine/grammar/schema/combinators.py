@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from engine.grammar.schema.case import Case
-from engine.grammar.schema.node import Node
+from engine.grammar.schema.node import TYPES, Node
+
+MAX_CASES = 4096  # choices within choices multiply
 
 
 def cases_of(nodes: Sequence[Node], exclusive: bool = True) -> list[Case]:
@@ -16,53 +18,65 @@ def cases_of(nodes: Sequence[Node], exclusive: bool = True) -> list[Case]:
 
 def _extend(cases: list[Case], node: Node, exclusive: bool, ancestors: tuple[Node, ...]) -> list[Case]:
     if node in ancestors:
-        raise ancestors[-1].refuse("$ref", "it leads back to itself without describing a value")
+        ancestors[-1].waive("$ref", "it leads back to itself without describing a value")
+        return cases
     ancestors = (*ancestors, node)
-    cases = [case.plus(node) for case in cases]
-    for part in ([node.referred()] if "$ref" in node.keywords else []) + node.children("allOf"):
+    cases = [longer for case in cases if (longer := case.plus(node)).allowed_types()]
+    for part in node.referred() + node.children("allOf"):
         cases = _extend(cases, part, exclusive, ancestors)
-    if branches := node.children("anyOf"):
-        cases = [case for branch in branches for case in _extend(cases, branch, exclusive, ancestors)]
-    if branches := node.children("oneOf"):
-        chosen = [_extend(cases, branch, exclusive, ancestors) for branch in branches]
-        if exclusive:
-            chosen = _keep_apart(node, chosen, [cases_of([branch], exclusive=False) for branch in branches])
-        cases = [case for group in chosen for case in group]
+    for keyword in ("anyOf", "oneOf"):
+        branches = node.children(keyword)
+        if len(cases) > 1 and len(cases) * len(branches) > MAX_CASES:
+            node.waive(keyword, f"with the choices around it, it makes more than {MAX_CASES} cases")
+        elif branches:
+            chosen = [_extend(cases, branch, exclusive, ancestors) for branch in branches]
+            if exclusive and keyword == "oneOf":
+                chosen = _keep_apart(node, chosen, [cases_of([branch], exclusive=False) for branch in branches])
+            cases = [case for group in chosen for case in group]
     return cases
 
 
 def _keep_apart(node: Node, chosen: list[list[Case]], rivals: list[list[Case]]) -> list[list[Case]]:
     """Narrows the cases of each branch until no value of theirs meets another branch."""
-
-    def narrowed(case: Case, branch: int) -> Case:
+    narrowed = []
+    for branch, cases in enumerate(chosen):
         for other, group in enumerate(rivals):
             for rival in group if other != branch else ():
-                apart = _apart_from(node, case, rival)
-                if apart is None:
-                    raise node.refuse("oneOf", f"branches {branch} and {other} may overlap; use `anyOf`")
-                case = apart
-        return case
+                parts = [_apart_from(node, case, rival, few=len(cases) <= 8) for case in cases]
+                if None in parts:
+                    node.waive("oneOf", f"branches {branch} and {other} may overlap; use `anyOf`")
+                    return chosen
+                cases = list(dict.fromkeys(case for part in parts for case in part or ()))
+        narrowed.append(cases)
+    return narrowed
 
-    return [[narrowed(case, branch) for case in group] for branch, group in enumerate(chosen)]
 
-
-def _apart_from(node: Node, case: Case, rival: Case) -> Case | None:
+def _apart_from(node: Node, case: Case, rival: Case, few: bool) -> list[Case] | None:
+    """Cases for the values of `case` that do not meet `rival`. Unless they are `few` so far, one way has to do."""
     if _disjoint(case, rival):
-        return case
-    if not case.values("type"):
-        case = case.plus(node.added({"type": case.written_types()}))
+        return [case]
     shared = case.allowed_types() & rival.allowed_types()
-    if shared != {"object"}:
-        return None if shared else case
-    required = case.names("required")
-    for name in sorted(case.names("properties"), key=lambda name: name not in required):
+    meant = case.meant_types()
+    if (shared - {"object"}) & meant:
+        return None
+    own = case.allowed_types() - shared - ({"number"} if "integer" in shared else set())
+    others = [case.plus(node.added({"type": [kind for kind in TYPES if kind in own]}))] if own else []
+    if "object" not in shared:
+        return others
+    if case.allowed_types() != {"object"}:
+        case = case.plus(node.added({"type": "object"}))
+    required, ways = case.names("required"), []
+    for name in dict.fromkeys(required + case.names("properties") + rival.names("required")):
         ours, theirs = (cases_of(side.member(name), exclusive=False) for side in (case, rival))
-        if any(one.allowed_types() for one in ours) and all(_disjoint(one, other) for one in ours for other in theirs):
-            return case.plus(node.added({"required": [name]}))
-    for name in rival.names("required"):
-        if name not in required:
-            return case.plus(node.added({"properties": {name: False}}))
-    return None
+        if all(_disjoint(one, other) for one in ours for other in theirs):
+            if name in required or name in rival.names("required"):
+                return [*others, case]  # with the member the value is not the rival's, nor without it
+            ways += [case.plus(node.added({"required": [name]}))] if ours else []
+        elif name not in required and name in rival.names("required"):
+            ways.append(case.plus(node.added({"properties": {name: False}})))
+    if not ways and "object" in meant:
+        return None
+    return others + (ways if few else ways[:1])
 
 
 def _disjoint(one: Case, other: Case) -> bool:

@@ -5,22 +5,32 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
-from urllib.parse import unquote
 
 import jsonschema
-import referencing
 import referencing.exceptions
 
-from engine.grammar.ebnf import Unenforceable
+from engine.grammar.lark import Unenforceable
+from engine.grammar.schema.document import Document, pointer
 
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 
-# The standard's other assertions. Any keyword that is neither here nor in `_SHAPES` is an annotation.
-_REFUSED = frozenset(
-    {"not", "if", "contains", "uniqueItems", "dependencies", "dependentRequired", "dependentSchemas"}
-    | {"unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"}
+# The standard's other assertions, each with the type that it speaks of. Any keyword that is neither here nor in
+# `_SHAPES` is an annotation.
+_BEYOND_GRAMMARS = {
+    **dict.fromkeys(["not", "if", "$dynamicRef", "$recursiveRef"]),
+    **dict.fromkeys(["contains", "uniqueItems", "unevaluatedItems"], "array"),
+    **dict.fromkeys(["dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"], "object"),
+}
+_LINKS = frozenset({"$ref", "allOf", "anyOf", "oneOf"})
+_UNCHECKABLE = (
+    referencing.exceptions.Unresolvable,
+    jsonschema.exceptions.UnknownType,
+    AttributeError,
+    TypeError,
+    re.error,
+    Unenforceable,
 )
 
 
@@ -63,82 +73,93 @@ _SHAPES: dict[str, tuple[str, Callable[[Any], bool]]] = {
 class Node:
     path: str  # a JSON pointer; equal paths mean equal schemas
     keywords: dict[str, Any] = field(compare=False)
-    root: Any = field(compare=False)  # the document, which `$ref` points into
+    document: Document = field(compare=False)
+    source: object = field(default=None, compare=False)  # the schema as the document holds it
 
     @classmethod
-    def read(cls, schema: object, path: str, root: object) -> Node:
+    def read(cls, schema: object, path: str, document: Document) -> Node:
         if not isinstance(schema, dict | bool):
-            raise Unenforceable(f"The schema at {path} must be an object or a boolean.")
+            document.waive("type", path, "a schema must be an object or a boolean")
+            return cls(path, {}, document)
         if isinstance(schema, bool) or schema.get("not") in ({}, True):
-            return cls(path, {} if schema is True else {"type": []}, root)
-        node = cls(path, _modernized(schema), root)
-        node._check()
-        return node
+            return cls(path, {} if schema is True else {"type": []}, document)
+        keywords = _modernized(schema, document.is_old)
+        for keyword, value in list(keywords.items()):
+            if keyword in _SHAPES and not _SHAPES[keyword][1](value):
+                document.waive(keyword, path, f"it must be {_SHAPES[keyword][0]}")
+                del keywords[keyword]
+        for keyword in [keyword for keyword in keywords if keyword in _BEYOND_GRAMMARS]:
+            if not _is_idle(keyword, keywords):
+                document.waive(keyword, path, "the server has no grammar for this keyword")
+        return cls(path, keywords, document, schema)
 
-    def refuse(self, keyword: str, reason: object) -> Unenforceable:
-        return Unenforceable(f"The schema's `{keyword}` at {self.path} cannot be enforced: {reason}.")
+    @property
+    def asserts(self) -> bool:
+        """Whether it says anything itself, apart from the schemas that it refers to or combines."""
+        return any(key in _SHAPES or key in _BEYOND_GRAMMARS or key == "const" for key in self.keywords.keys() - _LINKS)
+
+    def waive(self, keyword: str, reason: object) -> None:
+        """Go on without a keyword, or raise `Unenforceable` if the schema is strict."""
+        self.document.waive(keyword, self.path, reason)
 
     def child(self, *steps: str | int) -> Node:
         schema: Any = self.keywords
         for step in steps:
             schema = schema[step]
-        escaped = (str(step).replace("~", "~0").replace("/", "~1") for step in steps)
-        return Node.read(schema, "/".join([self.path, *escaped]), self.root)
+        return Node.read(schema, pointer(self.path, *steps), self.document)
 
     def children(self, keyword: str) -> list[Node]:
         return [self.child(keyword, index) for index in range(len(self.keywords.get(keyword, ())))]
 
     def added(self, keywords: dict[str, Any]) -> Node:
         """A further condition in this place, which the document does not hold."""
-        return Node(f"{self.path}+{json.dumps(keywords)}", keywords, self.root)
+        return Node(f"{self.path}+{json.dumps(keywords)}", keywords, self.document)
 
-    def referred(self) -> Node:
-        reference = unquote(self.keywords["$ref"])
-        if reference != "#" and not reference.startswith("#/"):
-            raise self.refuse("$ref", "only pointers into the schema, like #/$defs/Name, are followed")
-        schema = self.root
+    def referred(self) -> list[Node]:
+        if "$ref" not in self.keywords:
+            return []
         try:
-            for step in reference.split("/")[1:]:
-                schema = schema[int(step) if isinstance(schema, list) else step.replace("~1", "/").replace("~0", "~")]
-        except (LookupError, TypeError, ValueError):
-            raise self.refuse("$ref", f"nothing stands at {reference}") from None
-        return Node.read(schema, reference, self.root)
+            path, schema = self.document.resolve(self.keywords["$ref"], self.source)
+        except LookupError:
+            self.waive("$ref", f"nothing in the schema stands at {self.keywords['$ref'][:200]}, and nothing is fetched")
+            return []
+        return [Node.read(schema, path, self.document)]
 
     def without(self, *keywords: str) -> Node:
-        return Node(self.path, {key: value for key, value in self.keywords.items() if key not in keywords}, self.root)
+        return replace(self, keywords={key: value for key, value in self.keywords.items() if key not in keywords})
 
     def accepts(self, value: object) -> bool:
-        # An empty registry, because the default one fetches remote references.
-        validator = jsonschema.Draft202012Validator(
-            self.root, registry=referencing.Registry(), format_checker=jsonschema.Draft202012Validator.FORMAT_CHECKER
-        )
+        if not self.keywords.keys() & _LINKS and not self.asserts:
+            return True
         try:
-            return not any(validator.descend(value, self.keywords))
-        except (
-            referencing.exceptions.Unresolvable,
-            jsonschema.exceptions.UnknownType,
-            AttributeError,
-            TypeError,
-            re.error,
-        ):
-            raise self.refuse("enum", "its values cannot be checked against the keywords beside it") from None
-
-    def _check(self) -> None:
-        for keyword, value in self.keywords.items():
-            if keyword in _SHAPES and not _SHAPES[keyword][1](value):
-                raise Unenforceable(f"The schema's `{keyword}` at {self.path} must be {_SHAPES[keyword][0]}.")
-            if keyword in _REFUSED and not self._is_idle(keyword):
-                raise self.refuse(keyword, "the server has no grammar for this keyword")
-        if "$id" in self.keywords and self.path != "#" and '"$ref"' in json.dumps(self.keywords):
-            raise self.refuse("$id", "it would change what the references below it mean")
-
-    def _is_idle(self, keyword: str) -> bool:
-        return keyword == "uniqueItems" and (not self.keywords[keyword] or self.keywords.get("maxItems") in (0, 1))
+            return not any(self.document.validator.descend(value, self.keywords))
+        except _UNCHECKABLE:
+            self.waive("enum", "its values cannot be checked against the keywords beside it")
+            return True
 
 
-def _modernized(schema: dict[str, Any]) -> dict[str, Any]:
-    """Tuples and exclusive bounds of older drafts, as draft 2020-12 writes them."""
-    keywords = dict(schema)
+def _is_idle(keyword: str, keywords: dict[str, Any]) -> bool:
+    """Whether a keyword plainly says nothing."""
+    value, kind, types = keywords[keyword], _BEYOND_GRAMMARS[keyword], keywords.get("type", TYPES)
+    match keyword:
+        case _ if kind and kind not in types:
+            return True
+        case "if":
+            return "then" not in keywords and "else" not in keywords
+        case "uniqueItems":
+            return not value or keywords.get("maxItems") in (0, 1)
+        case "unevaluatedProperties" | "unevaluatedItems":
+            return value is True or value == {}
+        case "dependencies" | "dependentRequired" | "dependentSchemas":
+            return value == {}
+    return keyword == "not" and value is False
+
+
+def _modernized(schema: dict[str, Any], is_old: bool) -> dict[str, Any]:
+    """The schema as draft 2020-12 writes it. A keyword whose value is null is absent, as in the rest of a request."""
+    if is_old and isinstance(schema.get("$ref"), str):
+        return {"$ref": schema["$ref"]}  # up to draft 7, nothing beside a reference counts
+    keywords = {keyword: value for keyword, value in schema.items() if value is not None or keyword == "const"}
     if isinstance(keywords.get("items"), list):
         keywords["prefixItems"] = keywords.pop("items")
         if "additionalItems" in keywords:

@@ -1,83 +1,103 @@
-"""Rules for JSON numbers. One with bounds is written without an exponent, so that its digits can be compared."""
+"""Terminals for JSON numbers. One with bounds is written without an exponent, so that its digits can be compared."""
 
+import json
 import math
+from decimal import Decimal
 from fractions import Fraction
+from functools import reduce
+from itertools import groupby
 
-from engine.grammar.ebnf import Rules, Unenforceable
-from engine.grammar.regular.expression import (
-    ANYTHING,
-    Chars,
-    Expression,
-    Multiple,
-    both,
-    complement,
-    concat,
-    either,
-    repeat,
-    text,
-)
-from engine.grammar.regular.pattern import whole_match
-from engine.grammar.regular.rules import RegularWriter
+from engine.grammar.lark import EMPTY, NOTHING, Rules
+from engine.grammar.probe import Probe
 from engine.grammar.schema.case import Case
 
-PLACES = 15  # digits after the point, unless a bound is too small for them
-MAX_DIGITS = 40  # on either side of the point; a bound further out is drawn in
 _EXACT = 2**53  # from here on a float holds whole numbers only
-
-_DIGIT = Chars.of("0123456789")
-_WHOLE = r"(0|[1-9]\d*)"
+_WHOLE = "(0|[1-9][0-9]*)"
+# Rounding to a float never carries a fraction across a bound, as long as floats tell its neighbours apart.
+_BEFORE_POINT = "(0|[1-9][0-9]{0,14}|[1-8][0-9]{15})"
 _KEYWORDS = ("multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_MOST_REMAINDERS = 1000
+_LARGEST_STEP = 2**32 // 20  # in units of its last digit; llguidance keeps remainders in 32 bits
 
 
 class NumberWriter:
-    def __init__(self, rules: Rules) -> None:
-        self._regular = RegularWriter(rules, quoted=False)
+    def __init__(self, rules: Rules, probe: Probe) -> None:
+        self._rules = rules
+        self._probe = probe
 
     def write(self, case: Case, whole: bool) -> str:
-        node = next(case.having(*_KEYWORDS), None)
-        if node is None:
-            return self._regular.write([whole_match(f"-?{_WHOLE}" + ("" if whole else r"(\.\d+)?([eE][+-]?\d\d?)?"))])
-        numbers = _bounded(case, whole)
-        try:
-            return self._regular.write([numbers])
-        except Unenforceable as error:
-            raise node.refuse(next(key for key in _KEYWORDS if key in node.keywords), error) from None
+        rules = self._rules
+        if not any(case.having(*_KEYWORDS)):
+            return rules.regex(
+                f"-?{_WHOLE}" + ("" if whole else r"(\.[0-9]+)?([eE][+-]?([0-2]?[0-9]{1,2}|3[0-2][0-9]))?")
+            )
+        low = _lowest(case.values("minimum"), case.values("exclusiveMinimum"))
+        high = _lowest([-v for v in case.values("maximum")], [-v for v in case.values("exclusiveMaximum")])
+        high = None if high is None else -high
+        steps = [*map(_value, case.values("multipleOf")), *[Fraction(1)] * whole]
+        step = reduce(_common_multiple, steps) if steps else None
+        if step and (step.numerator > 1 or _units(step) > _MOST_REMAINDERS):
+            if _units(step) <= _LARGEST_STEP:
+                return self._multiples(step, low, high)
+            next(case.having("multipleOf")).waive("multipleOf", "it has too many digits")
+            step = Fraction(1) if whole else None
+        decimals = rules.regex("[0-9]+") if step is None else self._decimals(step)
+        shape = rules.either(rules.regex(_WHOLE), rules.concat(rules.regex(rf"{_BEFORE_POINT}\."), decimals))
+        positive = self._between(shape, Fraction(0) if low is None else max(low, Fraction(0)), high)
+        negative = self._between(
+            shape, Fraction(0) if high is None else max(-high, Fraction(0)), None if low is None else -low
+        )
+        negative = rules.without(negative, rules.regex(r"0(\.0*)?"))
+        return self._probe.settled(rules.either(positive, rules.concat(rules.literal("-"), negative)))
 
+    def _between(self, shape: str, low: Fraction, high: Fraction | None) -> str:
+        """Of numbers without a sign, those from `low` to `high`."""
+        if high is not None and high < low:
+            return NOTHING
+        above = self._rules.both(shape, self._rules.regex(_beyond(low, inclusive=True))) if low else shape
+        return above if high is None else self._rules.without(above, self._rules.regex(_beyond(high, inclusive=False)))
 
-def _bounded(case: Case, whole: bool) -> Expression:
-    divisor = _divisor(case)
-    whole = whole or divisor is not None
-    bounds = [bound for keyword in _KEYWORDS[1:] for bound in case.values(keyword) if bound]
-    places = 0 if whole else min(max([PLACES, *(3 - math.floor(math.log10(abs(b))) for b in bounds)]), MAX_DIGITS)
-    # Rounding to a float never carries a fraction across a bound, as long as floats tell its neighbours apart.
-    shape = whole_match(_WHOLE if whole else rf"{_WHOLE}|(0|[1-9]\d{{0,14}})\.\d{{1,{places}}}")
-    if divisor:
-        shape = both(shape, Multiple(divisor))
-    low = _lowest(case.values("minimum"), case.values("exclusiveMinimum"), places)
-    high = -_lowest([-v for v in case.values("maximum")], [-v for v in case.values("exclusiveMaximum")], places)
-    negative = concat(text("-"), both(shape, _between(max(-high, 1), -low, places)))
-    return either(negative, both(shape, _between(max(low, 0), high, places)))
+    def _decimals(self, step: Fraction) -> str:
+        """What may follow the point, for a step that divides 1."""
+        rules, units = self._rules, _units(step)
+        if step == 1:
+            return NOTHING
+        places = len(_digits(step)[1])
+        rests = {0: EMPTY}  # by the remainder of the digits so far, with one more place left at each turn
+        for left in range(1, places + 1):
+            rests = {
+                remainder: rules.either(
+                    *(
+                        rules.concat(rules.literal(str(d)), rests.get((remainder * 10 + d) % units, NOTHING))
+                        for d in range(10)
+                    ),
+                    EMPTY if left < places and remainder * 10**left % units == 0 else NOTHING,
+                )
+                for remainder in range(units)
+            }
+        return rests[0]
 
-
-def _divisor(case: Case) -> int | None:
-    divisors = []
-    for node in case.having("multipleOf"):
-        if node.keywords["multipleOf"] % 1:
-            raise node.refuse("multipleOf", "only whole numbers are supported")
-        divisors.append(int(node.keywords["multipleOf"]))
-    return math.lcm(*divisors) if divisors else None
-
-
-def _lowest(inclusive: list[float], exclusive: list[float], places: int) -> float:
-    """The least number allowed, in units of its last place, or minus infinity."""
-    scale = 10**places
-    units = [math.ceil(_value(bound) * scale) for bound in inclusive]
-    for bound in exclusive:
-        if abs(bound) >= _EXACT:
-            units.append((int(bound) + 1) * scale)
-        else:
-            units.append(math.ceil(_value(math.nextafter(bound, math.inf)) * scale))
-    return max(units, default=-math.inf)
+    def _multiples(self, step: Fraction, low: Fraction | None, high: Fraction | None) -> str:
+        """Remainders are beyond a regular expression of any sensible size, but llguidance has a terminal for them."""
+        whole = step.denominator == 1
+        reach = _EXACT if whole else 10**14 * step / _units(step)  # its bounds are floats, which must be exact
+        first = None if low is None else math.ceil(max(low, -reach) / step) * step
+        last = None if high is None else math.floor(min(high, reach) / step) * step
+        if (first or 0) > reach or (last or 0) < -reach or (first is not None and last is not None and first > last):
+            return NOTHING
+        schema: dict[str, object] = {
+            "type": "integer" if whole else "number",
+            "x-guidance": {"whitespace_flexible": False},
+        }
+        margin = 0 if whole else step / 2  # it takes 7.50 to lie above 7.5
+        bounds = {
+            "minimum": None if first is None else first - margin,
+            "maximum": None if last is None else last + margin,
+        }
+        for keyword, value in {"multipleOf": step, **bounds}.items():
+            if value is not None:
+                schema[keyword] = int(value) if whole else float(value)
+        return self._rules.foreign(f"%json {json.dumps(schema)}")
 
 
 def _value(bound: float) -> Fraction:
@@ -85,31 +105,39 @@ def _value(bound: float) -> Fraction:
     return Fraction(bound) if abs(bound) >= _EXACT else Fraction(repr(bound))
 
 
-def _between(low: float, high: float, places: int) -> Expression:
-    """Of numbers without a sign, those from `low` to `high` units of the last place."""
-    if high != math.inf:
-        high = min(high, max(low, 10 ** (MAX_DIGITS + places)))
-    if low > high:
-        return either()
-    too_high = either() if high == math.inf else _at_least(int(high) + 1, places)
-    return both(_at_least(int(low), places), complement(too_high))
+def _lowest(inclusive: list[float], exclusive: list[float]) -> Fraction | None:
+    """The least number allowed. Just above an exclusive bound lies the next float, since clients read floats."""
+    above = (_value(b) + 1 if abs(b) >= _EXACT else _value(math.nextafter(b, math.inf)) for b in exclusive)
+    return max([*map(_value, inclusive), *above], default=None)
 
 
-def _at_least(units: int, places: int) -> Expression:
-    """Right only about well-formed numbers without a sign."""
-    whole, fraction = divmod(units, 10**places)
-    digits, decimals = str(whole), f"{fraction:0{places}}".rstrip("0")
-    longer = concat(repeat(_DIGIT, len(digits) + 1, len(digits) + 1), ANYTHING)
-    rest: Expression = ANYTHING
-    for digit in reversed(decimals):
-        rest = either(concat(_above(digit), ANYTHING), concat(text(digit), rest))
-    if decimals:
-        rest = concat(text("."), rest)
-    for remaining, digit in enumerate(reversed(digits)):
-        greater = concat(_above(digit), repeat(_DIGIT, remaining, remaining), ANYTHING)
-        rest = either(greater, concat(text(digit), rest))
-    return either(longer, rest)
+def _common_multiple(one: Fraction, other: Fraction) -> Fraction:
+    return Fraction(math.lcm(one.numerator, other.numerator), math.gcd(one.denominator, other.denominator))
 
 
-def _above(digit: str) -> Chars:
-    return Chars.spanning([(ord(digit) + 1, ord("9") + 1)])
+def _digits(number: Fraction) -> tuple[str, str]:
+    """Those before and after the point, of a number without a sign whose decimals end."""
+    places = next(places for places in range(400) if 10**places % number.denominator == 0)
+    whole, _, decimals = f"{Decimal(f'{int(number * 10**places)}e-{places}'):f}".partition(".")
+    return whole, decimals
+
+
+def _units(step: Fraction) -> int:
+    return int("".join(_digits(step)))
+
+
+def _beyond(bound: Fraction, inclusive: bool) -> str:
+    """A regular expression for numbers above `bound`. It is right only about well-formed ones without a sign."""
+    whole, decimals = _digits(bound)
+    options = [f"[0-9]{{{len(whole) + 1}}}"]
+    for index, digit in enumerate(whole):
+        if digit != "9":
+            options.append(f"{whole[:index]}[{int(digit) + 1}-9][0-9]{{{len(whole) - index - 1}}}")
+    same = rf"{whole}\."
+    for digit, run in groupby(decimals):
+        count = len(list(run))
+        if digit != "9":
+            options.append(f"{same}{digit}{{0,{count - 1}}}[{int(digit) + 1}-9]")
+        same += f"{digit}{{{count}}}"
+    options.append(f"{same}0*[1-9]" if not inclusive else same if decimals else whole)
+    return f"({'|'.join(options)})[0-9.]*"

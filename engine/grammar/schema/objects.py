@@ -3,15 +3,16 @@
 import json
 import math
 from collections.abc import Callable, Iterator
+from itertools import combinations
 
-from engine.grammar.ebnf import Rules, Unenforceable, counted, literal
-from engine.grammar.regular.expression import ANYTHING, Expression, complement, concat, either, text
+from engine.grammar.lark import NOTHING, Rules, Unenforceable, counted
 from engine.grammar.schema.case import Case
 from engine.grammar.schema.combinators import cases_of
 from engine.grammar.schema.node import Node
-from engine.grammar.schema.strings import StringWriter, read_pattern
+from engine.grammar.schema.strings import StringWriter
 
-MAX_NAME_STATES = 64  # spent on keeping further members from repeating a named one
+_OPENING = ("additionalProperties", "then", "else", "dependencies", "dependentRequired", "dependentSchemas")
+_MOST_OVERLAPS = 64
 
 
 class ObjectWriter:
@@ -19,86 +20,78 @@ class ObjectWriter:
         self._rules = rules
         self._strings = strings
         self._write_value = write_value
+        self._comma, self._colon, self._closing = map(rules.literal, (", ", ": ", "}"))
 
     def write(self, case: Case) -> str:
-        required = set(case.names("required"))
+        rules, required = self._rules, set(case.names("required"))
         names = list(dict.fromkeys(case.names("properties") + case.names("required")))
-        further = list(self._further_members(case, names))
         low, high = case.counts("Properties")
+        further = list(self._further_members(case, names, needed=low > len(names)))
         if further and low > len(names) + 1:
-            node = next(case.having("minProperties"))
-            raise node.refuse("minProperties", "members that the schema does not name may repeat, so only one counts")
-        # `rest[count]` finishes an object that has `count` members so far. Beyond `top`, counting changes nothing.
-        top = int(min(len(names), max(low, 1) if high == math.inf else high + 1))
-        member = self._rules.add(*further)
-        rest = [self._ending(member, count, low, high) for count in range(top + 1)]
+            reason = "members that the schema does not name may repeat, so only one counts"
+            next(case.having("minProperties")).waive("minProperties", reason)
+            low = 1
+        # `members[count]` writes one member or more, after `count` of them. Beyond `top`, counting changes nothing.
+        top = int(min(len(names), max(low - 1, 0) if high >= len(names) + (math.inf if further else 0) else high))
+        member = rules.add(*further)
+        members = [
+            rules.add(f"{member} {self._more(member, high - count - 1)}") if low <= count + 1 <= high else NOTHING
+            for count in range(top + 1)
+        ]
+        may_close = True
         for name in reversed(names):
-            rest = self._before(rest, name, case, name in required)
-        return f'"{{" {rest[0]}'
+            member, later, members = self._member(case, name), members, []
+            for count in range(top + 1):
+                closing = [self._closing] if may_close and low <= count + 1 else []
+                rest = rules.add(*closing, f"{self._comma} {later[min(count + 1, top)]}")
+                taken = f"{member} {rest}" if count < high else NOTHING
+                members.append(rules.add(taken) if name in required else rules.add(taken, later[count]))
+            may_close = may_close and name not in required
+        return f"{rules.literal('{')} {rules.add(members[0], *[self._closing] * (may_close and not low))}"
 
-    def _before(self, rest: list[str], name: str, case: Case, required: bool) -> list[str]:
-        allowed = all(node.child("propertyNames").accepts(name) for node in case.having("propertyNames"))
-        value = self._write_value(case.member(name)) if allowed else self._rules.reserve()
-        key = json.dumps(name, ensure_ascii=False) + ": "
-        rules = []
-        for count, skipped in enumerate(rest):
-            taken = f"{literal(', ' + key if count else key)} {value} {rest[min(count + 1, len(rest) - 1)]}"
-            rules.append(self._rules.add(taken) if required else self._rules.add(taken, skipped))
-        return rules
+    def _member(self, case: Case, name: str) -> str:
+        if not all(node.child("propertyNames").accepts(name) for node in case.having("propertyNames")):
+            return NOTHING
+        key = self._rules.literal(json.dumps(name, ensure_ascii=False))
+        return f"{key} {self._colon} {self._write_value(case.member(name))}"
 
-    def _ending(self, member: str, count: int, low: int, high: float) -> str:
-        ways = ['"}"'] if low <= count <= high else []
-        if low <= count + 1 <= high:
-            first = f'", " {member}' if count else member
-            ways.append(f"{first} {more_of(self._rules, member, 0, high - count - 1, '}')}")
-        return self._rules.add(*ways)
+    def _more(self, member: str, most: float) -> str:
+        return f"{counted(self._rules.add(f'{self._comma} {member}'), 0, most)} {self._closing}"
 
-    def _further_members(self, case: Case, names: list[str]) -> Iterator[str]:
-        """A name matches one of the patterns or none. Where members are described, the latter must be asked for."""
-        patterns = {
-            pattern: node for node in case.having("patternProperties") for pattern in node.keywords["patternProperties"]
-        }
+    def _further_members(self, case: Case, names: list[str], needed: bool) -> Iterator[str]:
+        """Where members are described, one whose name matches no pattern must be asked for."""
+        rules, strings = self._rules, self._strings
+        matching: dict[str, tuple[str, str]] = {}  # the names that surely match each pattern, and those that may
+        for node in case.having("patternProperties"):
+            for pattern in node.keywords["patternProperties"]:
+                try:
+                    matching[pattern] = strings.matching(pattern), strings.matching(pattern, generous=True)
+                except Unenforceable as error:
+                    node.waive("patternProperties", error)
+                    case = Case(tuple(n.without("additionalProperties") if n == node else n for n in case.nodes))
+                    needed = True
         patterned = any(schema is not False for each in case.values("patternProperties") for schema in each.values())
-        closed = (patterned or case.values("properties")) and not case.values("additionalProperties")
+        closed = (patterned or case.values("properties")) and not needed and not any(case.having(*_OPENING))
         name_cases = cases_of([node.child("propertyNames") for node in case.having("propertyNames")])
-        for chosen in patterns if closed else [*patterns, None]:
+        for chosen in ([] if closed else [()]) + _overlaps(list(matching)):
             schemas = case.further_member(chosen)
             if not Case(schemas).allowed_types():
                 continue
-            conditions = [complement(_taken(names))]
-            for pattern, node in patterns.items():
-                matching = read_pattern(node, "patternProperties", pattern, generous=pattern != chosen)
-                conditions.append(matching if pattern == chosen else complement(matching))
+            excluded = [*map(strings.patterns.text, names), *(matching[p][1] for p in matching if p not in chosen)]
+            within = rules.both(*(matching[pattern][0] for pattern in chosen)) if chosen else strings.patterns.anything
+            within = rules.without(within, rules.either(*excluded))
             for name_case in name_cases:
                 if "string" in name_case.allowed_types():
-                    yield f'{self._name(case, name_case, conditions)} ": " {self._write_value(schemas)}'
-
-    def _name(self, case: Case, name_case: Case, conditions: list[Expression]) -> str:
-        try:
-            return self._strings.write(name_case, conditions)
-        except Unenforceable as error:
-            if name_case.nodes:
-                raise
-            keyword = "patternProperties" if case.values("patternProperties") else "additionalProperties"
-            raise next(case.having(keyword), case.nodes[0]).refuse(keyword, error) from None
+                    key = strings.write(name_case, within if excluded or chosen else None)
+                    if key != NOTHING:
+                        yield f"{key} {self._colon} {self._write_value(schemas)}"
 
 
-def more_of(rules: Rules, element: str, low: int, high: float, closing: str) -> str:
-    """From `low` to `high` more elements, each after a comma, and then the closing bracket."""
-    one, end = rules.add(f'", " {element}'), literal(closing)
-    if (low, high) == (0, math.inf):
-        rule = rules.reserve()
-        return rules.define(rule, [end, f'", " {element} {rule}'])
-    some = [f"{counted(one, max(low, 1), high)} {end}"] if max(low, 1) <= high else []
-    return rules.add(*some) if low else rules.add(end, *some)
-
-
-def _taken(names: list[str]) -> Expression:
-    """The names, or if they are many, all that begin as they do."""
-    beginnings: set[str] = set()
-    for size in range(1, max(map(len, names), default=0) + 1):
-        beginnings |= {name[:size] for name in names}
-        if len(beginnings) > MAX_NAME_STATES and size > 1:
-            kept = size - 1
-            return either(*(concat(text(name[:kept]), ANYTHING) if name[kept:] else text(name) for name in names))
-    return either(*map(text, names))
+def _overlaps(patterns: list[str]) -> list[tuple[str, ...]]:
+    """The sets of patterns that one name may match: each alone, and the larger sets while they are few."""
+    sets = [(pattern,) for pattern in patterns]
+    for size in range(2, len(patterns) + 1):
+        if len(sets) + math.comb(len(patterns), size) > _MOST_OVERLAPS:
+            break
+        sets += combinations(patterns, size)
+    return sets

@@ -1,42 +1,48 @@
-"""From a schema to the grammar of its documents, on one line and with the separators of `json.dumps`."""
+"""From a schema to the rules of its documents, on one line and with the separators of `json.dumps`.
+
+Each terminal is one token of JSON, so none can run on into the next.
+"""
 
 import json
+import re
 from collections import deque
 from collections.abc import Iterator
 
-from engine.grammar.ebnf import Rules, Unenforceable, literal
+from engine.grammar.lark import Rules, Unenforceable, counted
+from engine.grammar.probe import Probe
 from engine.grammar.schema.case import Case
 from engine.grammar.schema.combinators import cases_of
+from engine.grammar.schema.document import Document
 from engine.grammar.schema.node import Node
 from engine.grammar.schema.numbers import NumberWriter
-from engine.grammar.schema.objects import ObjectWriter, more_of
+from engine.grammar.schema.objects import ObjectWriter
 from engine.grammar.schema.strings import StringWriter
 
-
-def schema_to_ebnf(schema: object, within: object = True) -> str:
-    """`within` is a second schema, without references, that the document as a whole must meet too."""
-    return _Translation().run((Node.read(schema, "#", schema), Node.read(within, "the top", within)))
+_JSON_TOKEN = re.compile(r'"(?:\\.|[^"\\])*"|[,:] |[\[\]{}]|[\w.+-]+')
 
 
-class _Translation:
-    def __init__(self) -> None:
-        self._rules = Rules()
-        self._strings = StringWriter(self._rules)
-        self._numbers = NumberWriter(self._rules)
-        self._objects = ObjectWriter(self._rules, self._strings, self._value)
+class Translation:
+    def __init__(self, rules: Rules, probe: Probe) -> None:
+        self._rules = rules
+        self._strings = StringWriter(rules, probe)
+        self._numbers = NumberWriter(rules, probe)
+        self._objects = ObjectWriter(rules, self._strings, self._value)
         self._values: dict[tuple[Node, ...], str] = {}
         self._cases: dict[Case, str] = {}
         self._unwritten: deque[tuple[Node, ...]] = deque()
 
-    def run(self, nodes: tuple[Node, ...]) -> str:
-        root = self._value(nodes)
+    def write(self, schema: object, within: object, strict: bool) -> tuple[str, list[tuple[str, str, str]]]:
+        """The rule, and each waived keyword with its path and the reason. The whole document meets `within` too."""
+        self._values, self._cases = {}, {}
+        document, frame = (Document(each, strict, self._strings.patterns.finds) for each in (schema, within))
+        cases = cases_of((Node.read(schema, "#", document), Node.read(within, "the top", frame)))
+        root = self._rules.add(*(self._case(case.as_meant()) for case in cases))
         while self._unwritten:
             pending = self._unwritten.popleft()
             self._rules.define(self._values[pending], map(self._case, cases_of(pending)))
-        ebnf = self._rules.render(root)
-        if ebnf is None:
-            raise Unenforceable(f"No document meets the schema: {self._why_none()}.")
-        return ebnf
+        if root in (dead := self._rules.dead_ends(root)):
+            raise Unenforceable(f"No document meets the schema: {self._why_none(dead, cases)}.")
+        return root, [(*place, reason) for place, reason in document.waived.items()]
 
     def _value(self, nodes: tuple[Node, ...]) -> str:
         """The rule for a value that meets all of `nodes`. It is written later, so schemas may be recursive."""
@@ -46,14 +52,20 @@ class _Translation:
         return self._values[nodes]
 
     def _case(self, case: Case) -> str:
-        case = Case(tuple(node for node in case.nodes if node.keywords.keys() - {"$ref"}))  # references share a rule
+        case = Case(tuple(node for node in case.nodes if node.asserts))  # so references share a rule
         if case not in self._cases:
             self._cases[case] = self._rules.add(*self._alternatives(case))
         return self._cases[case]
 
     def _alternatives(self, case: Case) -> Iterator[str]:
+        rules = self._rules
         if (constants := case.constants()) is not None:
-            yield from (literal(json.dumps(value, ensure_ascii=False)) for value in constants)
+            runs = [
+                list(map(rules.literal, _JSON_TOKEN.findall(json.dumps(each, ensure_ascii=False))))
+                for each in constants
+            ]
+            yield rules.either(*(run[0] for run in runs if len(run) == 1))
+            yield from (" ".join(run) for run in runs if len(run) > 1)
             return
         for kind in case.written_types():
             match kind:
@@ -66,29 +78,30 @@ class _Translation:
                 case "number" | "integer":
                     yield self._numbers.write(case, whole=kind == "integer")
                 case "boolean":
-                    yield from ('"true"', '"false"')
+                    yield rules.regex("true|false")
                 case "null":
-                    yield '"null"'
+                    yield rules.literal("null")
 
     def _array(self, case: Case) -> str:
+        rules = self._rules
+        opening, comma, closing = map(rules.literal, ("[", ", ", "]"))
         low, high = case.counts("Items")
+        if low > high:
+            return rules.reserve()
         listed = max(map(len, case.values("prefixItems")), default=0)
-        if listed and not case.values("items"):  # a tuple, unless the schema asks for more
-            high = min(high, max(listed, low))
         singles = int(min(max(listed, 1), high))  # items with a rule of their own; the first has no comma
-        if listed and not case.values("minItems"):
-            low = int(min(listed, high))
-        rest = more_of(self._rules, self._value(case.item(singles)), max(low - singles, 0), high - singles, "]")
+        further = rules.add(f"{comma} {self._value(case.item(singles))}")
+        rest = f"{counted(further, max(low - singles, 0), high - singles)} {closing}"
         for index in reversed(range(singles)):
-            item = f"{literal(', ' if index else '')} {self._value(case.item(index))} {rest}"
-            rest = self._rules.add(item, '"]"') if index >= low else self._rules.add(item)
-        return f'"[" {rest}'
+            item = f"{comma if index else ''} {self._value(case.item(index))} {rest}"
+            rest = rules.add(item, closing) if index >= low else rules.add(item)
+        return f"{opening} {rest}"
 
-    def _why_none(self) -> str:
+    def _why_none(self, dead: set[str], top: list[Case]) -> str:
         """Names the innermost place that has no value, leaving aside those that are meant to have none."""
-        alive = self._rules.alive()
-        for nodes, rule in reversed(self._values.items()):
-            if rule not in alive and Case(nodes).allowed_types():
+        places = [nodes for nodes, rule in reversed(self._values.items()) if rule in dead]
+        for nodes in places + [case.nodes for case in top]:
+            if Case(nodes).allowed_types():
                 keywords = ", ".join(f"`{keyword}`" for keyword in nodes[0].keywords)
                 return f"at {nodes[0].path}, no finite value meets {keywords}"
         return "its `type` leaves no value, or none of the type needed here"

@@ -11,6 +11,7 @@ class Tool(NamedTuple):
     name: str
     parameters: dict[str, Any] | None = None  # a JSON schema; None for a function without arguments
     description: str | None = None
+    strict: bool = True  # refuse `parameters` that cannot be enforced in full
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,14 @@ ToolChoice = Literal["auto", "required"] | Named
 
 
 def tools_grammar(
-    format: ToolFormat, tools: Sequence[Tool], choice: ToolChoice, parallel: bool, answer: GrammarSpec | None
+    format: ToolFormat,
+    tools: Sequence[Tool],
+    choice: ToolChoice,
+    parallel: bool,
+    answer: GrammarSpec | None,
+    markup: Sequence[str] = (),
 ) -> GrammarSpec:
-    """`answer` holds a reply that calls nothing. A named function is called exactly once."""
+    """`answer` holds a reply that calls nothing, and free text holds no `markup`. A named function is called once."""
     _check(format, tools, choice)
     named = choice.name if isinstance(choice, Named) else None
     options = [_call(format, tool, index) for index, tool in enumerate(tools) if named in (None, tool.name)]
@@ -31,7 +36,7 @@ def tools_grammar(
         calls = {"type": "tags_with_separator", "tags": options, "separator": format.separator, "at_least_one": True}
     if format.lead:
         calls = _sequence({"type": "optional", "content": {"type": "const_string", "value": format.lead}}, calls)
-    return from_structure(_calls_or_answer(format, calls, answer) if choice == "auto" else calls, "tools")
+    return from_structure(_calls_or_answer(format, calls, answer, markup) if choice == "auto" else calls, "tools")
 
 
 def _check(format: ToolFormat, tools: Sequence[Tool], choice: ToolChoice) -> None:
@@ -56,21 +61,25 @@ def _call(format: ToolFormat, tool: Tool, index: int) -> Structure:
         "type": "json_schema",
         "json_schema": tool.parameters or _NO_ARGUMENTS,
         "within": {"type": "object"},
+        "strict": tool.strict,
         "param": f"tools[{index}].function.parameters",
     }
     return {"type": "tag", "begin": format.head(tool.name), "content": arguments, "end": format.tail}
 
 
-def _calls_or_answer(format: ToolFormat, calls: Structure, answer: GrammarSpec | None) -> Structure:
+def _calls_or_answer(
+    format: ToolFormat, calls: Structure, answer: GrammarSpec | None, markup: Sequence[str]
+) -> Structure:
     if answer is not None:
         part = answer.as_part()
         if not format.opening and part.get("type") == "json_schema":
             # With this key an answer could read as a call whose arguments nothing has checked.
-            part["within"] = {"patternProperties": {f"^{format.arguments_key}$": False}}
+            part["within"] = {"allOf": [part["within"]], "patternProperties": {f"^{format.arguments_key}$": False}}
         return {"type": "or", "elements": [calls, part]}
     if format.opening:
-        return _sequence({"type": "any_text", "excludes": [format.trigger]}, {"type": "optional", "content": calls})
-    starts = "|".join(re.escape(start) for start in (format.trigger, format.lead) if start)
+        text = {"type": "any_text", "excludes": [format.trigger, format.closing.strip(), *markup]}
+        return _sequence(text, {"type": "optional", "content": calls})
+    starts = re.escape(format.trigger) + "".join(rf"|[\s\S]*{re.escape(tag)}" for tag in (format.lead, *markup) if tag)
     return {"type": "or", "elements": [calls, {"type": "regex", "pattern": rf"(?!{starts})[\s\S]*"}]}
 
 

@@ -14,7 +14,7 @@ from engine.resolve import resolve
 from engine.text.tokenizer import load_tokenizer
 from engine.vocabulary import Vocabulary
 from test_support.api import HELLO, ScriptedBackend, chunks_of, refusal_of, saying, serve
-from test_support.grammars import allowed_tokens, compile_grammar
+from test_support.grammars import accepts, allowed_tokens, compile_grammar, ready
 from test_support.models import tiny_tokenizer, write_tiny_model
 
 # Qwen3's template, in short. `opened` stands for those that open the tag themselves.
@@ -88,8 +88,8 @@ def test_the_grammar_applies_after_the_thinking(thinker, api_plan, fields, valid
     thinker.backend.reset()
     assert thinker.chat(**fields).status_code == 200
     matchers = Matchers(Vocabulary.from_tokenizer(load_tokenizer(api_plan.config)), api_plan.eos_ids)
-    matcher = matchers.new(thinker.backend.requests[0].grammar)
-    assert [text for text in valid + invalid if matcher.accepts_whole(text.encode())] == valid
+    grammar = thinker.backend.requests[0].grammar
+    assert [text for text in valid + invalid if accepts(matchers, grammar, text.encode())] == valid
 
 
 def test_a_fault_in_the_grammar_is_still_blamed_on_its_field(thinker):
@@ -121,9 +121,7 @@ def test_each_tag_may_be_one_token_special_or_not(tmp_path, special):
     intake = Intake(plan)
     job = intake.chat(ChatRequest(messages=HELLO, guided_json={"type": "null"}))
     tokens = tuple(tokenizer.encode("<think>Hello</think>\n\nnull").ids)
-    matcher = Matchers(intake.vocabulary, plan.eos_ids).new(
-        compile_grammar(job.grammar, intake.vocabulary, plan.eos_ids)
-    )
+    matcher = ready(Matchers(intake.vocabulary, plan.eos_ids).new(compile_grammar(job.grammar, intake.vocabulary)))
     for token in tokens:
         assert token in allowed_tokens(matcher.mask())
         matcher.commit(token)

@@ -14,7 +14,7 @@ import pytest
 
 from engine.errors import RequestError
 from engine.grammar.spec import any_json_object, from_json_schema
-from test_support.grammars import random_schema
+from test_support.grammars import accepts, random_schema
 
 
 def spec(schema):
@@ -131,9 +131,9 @@ def test_bounds_admit_exactly_the_numbers_between_them(playground, seed):
     rng = random.Random(seed)
     low = rng.randint(-1500, 500)
     high = low + rng.randint(2, 1500)
-    matcher = playground.matcher(spec({"type": "number", "minimum": low / 100, "exclusiveMaximum": high / 100}))
+    grammar = playground.compile(spec({"type": "number", "minimum": low / 100, "exclusiveMaximum": high / 100}))
     for hundredths in range(low - 120, high + 120):
-        assert matcher.accepts_whole(f"{hundredths / 100:g}".encode()) == (low <= hundredths < high)
+        assert accepts(playground.matchers, grammar, f"{hundredths / 100:g}".encode()) == (low <= hundredths < high)
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ class FunctionName(Fields):
 class Function(FunctionName):
     description: str | None = None
     parameters: dict[str, Any] | None = None
-    strict: bool = Field(True, description="Arguments are held to `parameters` either way.")
+    strict: bool = Field(False, description="Refuse `parameters` that cannot be enforced in full.")
 
 
 class Tool(Fields):

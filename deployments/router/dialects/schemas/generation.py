@@ -57,7 +57,7 @@ class NamedSchema(Fields):
     name: str = ""
     description: str = ""
     definition: JsonSchema = Field(alias="schema")
-    strict: bool = Field(True, description="The schema is enforced either way.")
+    strict: bool = Field(False, description="Refuse a schema that cannot be enforced in full.")
 
 
 class ResponseFormat(Fields):

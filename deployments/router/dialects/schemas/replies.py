@@ -57,12 +57,20 @@ class Metrics(Reply):
     speculative_decoding: Speculation
 
 
+class Unenforced(Reply):
+    param: str | None = Field(description="The request field that holds the schema.")
+    keyword: str
+    path: str = Field(description="A JSON pointer to the keyword's place in the schema.")
+    reason: str
+
+
 class Generated(Reply):
     id: str
     created: int
     model: str
     usage: Usage
     metrics: Metrics
+    unenforced: list[Unenforced] | None = Field(None, description="What a schema that is not strict went without.")
 
 
 class Choice(Reply):

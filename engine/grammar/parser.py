@@ -1,0 +1,132 @@
+"""llguidance's parser over a model's tokens, and the budgets of work that it runs under."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import llguidance
+import numpy as np
+
+from forerun_kernels.sampling import Mask
+
+_BYTE_TOKENS = 255  # 0xFF is in no text, and llguidance marks its special tokens with it
+_LIMIT = re.compile(r"Too many items|Current row has|too many (expressions|states)|fuel|too big|too large", re.I)
+
+
+class Budget(NamedTuple):
+    """What one token's mask may cost, in llguidance's units. They are counts, so they repeat from run to run."""
+
+    fuel: int  # steps of building the terminals' automata
+    items: int  # of the Earley parser
+
+    @property
+    def limits(self) -> llguidance.LLParserLimits:
+        return llguidance.LLParserLimits(
+            step_lexer_fuel=self.fuel,
+            step_max_items=self.items,
+            max_items_in_row=self.items,
+            initial_lexer_fuel=50_000_000,
+            max_grammar_size=2_000_000,
+            verbose_errors=False,
+        )
+
+
+QUICK_BUDGET = Budget(fuel=150_000, items=20_000)  # some milliseconds, which a step can wait for
+FULL_BUDGET = Budget(fuel=10_000_000, items=500_000)
+AMBIGUOUS_BUDGET = FULL_BUDGET._replace(items=30_000)  # under ambiguity one item can be found thousands of times
+
+
+class GrammarFailed(Exception):
+    """The parser cannot go on. The message is for the user."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """What `Grammar.serialized` holds."""
+
+    lark: str
+    named_tokens: Sequence[int]  # the special tokens that the grammar names, and so allows
+    may_be_ambiguous: bool  # it has rules that the client wrote
+
+    @property
+    def budget(self) -> Budget:
+        return AMBIGUOUS_BUDGET if self.may_be_ambiguous else FULL_BUDGET
+
+    def dump(self) -> str:
+        return f"{json.dumps([self.named_tokens, self.may_be_ambiguous])}\n{self.lark}"
+
+    @classmethod
+    def load(cls, serialized: str) -> Self:
+        header, _, lark = serialized.partition("\n")
+        return cls(lark, *json.loads(header))
+
+
+class Tokens:
+    """A model's tokens as plain bytes, special ones too. After them come a token for each byte, and an end token."""
+
+    bos_token_id = None
+
+    def __init__(self, token_bytes: Sequence[bytes]) -> None:
+        self.words = -(-len(token_bytes) // 32)
+        self.first_byte = 32 * self.words
+        self.eos_token_id = self.first_byte + _BYTE_TOKENS
+        self.tokens = [b"" if 0xFF in data else data for data in token_bytes]
+        self.tokens += [b""] * (self.first_byte - len(token_bytes))
+        self.tokens += [*(bytes([byte]) for byte in range(_BYTE_TOKENS)), b"\xff<end>"]
+        self.tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self))
+
+    def __call__(self, text: bytes) -> list[int]:
+        return [self.first_byte + byte for byte in text]
+
+
+class Parser:
+    """Any method may raise `GrammarFailed`, after which the parser is of no more use."""
+
+    def __init__(self, tokens: Tokens, inner: llguidance.LLMatcher) -> None:
+        self._tokens = tokens
+        self._inner = inner
+        self._check()
+
+    @classmethod
+    def load(cls, tokens: Tokens, lark: str, budget: Budget) -> Self:
+        """This can take seconds, but leaves the interpreter to other threads."""
+        return cls(tokens, llguidance.LLMatcher(tokens.tokenizer, lark, log_level=0, limits=budget.limits))
+
+    def copy(self) -> "Parser":
+        return Parser(self._tokens, self._inner.deep_copy())
+
+    @property
+    def complete(self) -> bool:
+        return self._inner.is_accepting()
+
+    def allowed(self) -> tuple[Mask, int]:
+        """The model's tokens that may come next, and a bit for each byte that may."""
+        bits = self._inner.compute_bitmask()
+        self._check()
+        next_bytes = int.from_bytes(bits[4 * self._tokens.words :], "little") & ((1 << _BYTE_TOKENS) - 1)
+        return np.frombuffer(bits, np.int32, self._tokens.words), next_bytes
+
+    def consume(self, token: int) -> None:
+        if not self._inner.consume_token(token):
+            self._check()
+
+    def consume_bytes(self, data: bytes) -> int:
+        """Takes as many as are legal, each as one token, and returns their number."""
+        count = self._inner.try_consume_tokens(self._tokens(data))
+        self._check()
+        return count
+
+    def rollback(self, count: int) -> None:
+        if count and not self._inner.rollback(count):
+            self._check()
+
+    def _check(self) -> None:
+        if self._inner.is_error():
+            raise GrammarFailed(explain(self._inner.get_error()))
+
+
+def explain(error: str) -> str:
+    reason = " ".join(error.split("\n<")[0].split())[:300]
+    return f"it needs more work than the budget allows ({reason})" if _LIMIT.search(reason) else reason

@@ -1,1 +1,0 @@
-"""Regular languages: patterns, their intersections and complements, and their rules in a grammar."""
