@@ -13,7 +13,7 @@ from engine.errors import RequestError
 from engine.grammar.lark import EMPTY, NOTHING, Rules, Unenforceable, counted
 from engine.grammar.pattern import Patterns
 from engine.grammar.probe import Probe
-from engine.grammar.schema.translate import Translation
+from engine.grammar.schema.translate import Translation, json_tokens
 from engine.grammar.spec import Structure, Unenforced
 
 _UNSUPPORTED = {"max_tokens": None, "max_chars": None, "style": "json", "any_order": False}  # but for these values
@@ -170,7 +170,14 @@ class Lowering:
         return grammar.symbol
 
     def _rule(self, ways: _Ways) -> str:
-        return self._rules.add(*(f"{self._head(way)} {way.rule}" for way in ways))
+        # A fixed text that begins as a rival document does must be cut like it, or it would win for being longer.
+        rivalled = any(way.rule and self._head(way) == EMPTY for way in ways)
+        cut = [json_tokens(way.text) if rivalled and way.text.startswith(("{", "[")) else [way.text] for way in ways]
+        runs = (
+            [*map(self._rules.literal, pieces[:-1]), self._head(way._replace(text=pieces[-1])), way.rule]
+            for way, pieces in zip(ways, cut, strict=True)
+        )
+        return self._rules.add(*map(" ".join, runs))
 
     def _head(self, way: _Way) -> str:
         return self._rules.concat(self._rules.literal(way.text), way.terminal)

@@ -18,7 +18,12 @@ from engine.grammar.schema.numbers import NumberWriter
 from engine.grammar.schema.objects import ObjectWriter
 from engine.grammar.schema.strings import StringWriter
 
-_JSON_TOKEN = re.compile(r'"(?:\\.|[^"\\])*"|[,:] |[\[\]{}]|[\w.+-]+')
+_JSON_TOKEN = re.compile(r'"(?:\\.|[^"\\])*"|[,:] |[\w.+-]+|.', re.DOTALL)
+
+
+def json_tokens(text: str) -> list[str]:
+    """The text, cut as a document's terminals would cut it."""
+    return _JSON_TOKEN.findall(text)
 
 
 class Translation:
@@ -61,7 +66,7 @@ class Translation:
         rules = self._rules
         if (constants := case.constants()) is not None:
             runs = [
-                list(map(rules.literal, _JSON_TOKEN.findall(json.dumps(each, ensure_ascii=False))))
+                list(map(rules.literal, json_tokens(json.dumps(each, ensure_ascii=False))))
                 for each in constants
             ]
             yield rules.either(*(run[0] for run in runs if len(run) == 1))
