@@ -25,7 +25,11 @@ def cause_of(speller: Speller, schema: Any, document: Any) -> Cause:
     if speller.can_write(document, any_order=True):
         return Cause.ORDER
     named = _named_part(document, [schema], Document(schema, False, lambda pattern, text: True))
-    return Cause.UNNAMED if json.dumps(named) != json.dumps(document) and speller.can_write(named, any_order=True) else Cause.VALUE
+    return (
+        Cause.UNNAMED
+        if json.dumps(named) != json.dumps(document) and speller.can_write(named, any_order=True)
+        else Cause.VALUE
+    )
 
 
 def _named_part(value: Any, schemas: list[Any], root: Document) -> Any:

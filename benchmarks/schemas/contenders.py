@@ -43,7 +43,9 @@ def contenders(vocabulary: Vocabulary, eos_ids: Collection[int]) -> dict[str, Co
                 matcher.commit(token)
             return matcher.complete
 
-        return Compiled(accepts, not unenforced, lambda value: cause_of(Speller(matchers.tokens, grammar), schema, value))
+        return Compiled(
+            accepts, not unenforced, lambda value: cause_of(Speller(matchers.tokens, grammar), schema, value)
+        )
 
     def bare_xgrammar(schema: Any) -> Compiled:
         compiler = xgrammar.GrammarCompiler(described, max_threads=1)

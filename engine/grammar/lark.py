@@ -16,6 +16,7 @@ from collections.abc import Iterable
 NOTHING, EMPTY = "T0", "T1"
 HEADER = '%llguidance {"no_forcing": true}\n'  # or a mask would allow only one tokenization of forced text
 
+_STAGE = 100  # rules
 _SYMBOL = re.compile(r"([rT]\d+)(\{\d+,\d*\})?")
 
 
@@ -120,8 +121,9 @@ class Rules:
     def render(self, root: str) -> str:
         """The grammar that `root` reaches, less its dead ends: a matcher must always have a way on."""
         dead = self.dead_ends(root) if root in self._alternatives else set()
-        lines = [f"{HEADER}start: {root}\n"]
-        seen, wanted = {root}, [root]
+        lines = []
+        wanted = list(dict.fromkeys([NOTHING, root]))
+        seen = set(wanted)
         for name in wanted:
             body = self._leaves.get(name)
             if body is None:
@@ -130,7 +132,11 @@ class Rules:
                 seen.update(fresh)
                 wanted += fresh
             lines.append(f"{name}: {body}\n")
-        return "".join(lines)
+        # llguidance follows names by recursion, and a long chain of rules would overflow its stack. An alternative
+        # that matches nothing has it meet the deepest rules first.
+        stages = [name for name in wanted if name in self._alternatives][_STAGE::_STAGE]
+        detour = f"{NOTHING} {' '.join(reversed(stages))} | " if stages else ""
+        return "".join([f"{HEADER}start: {detour}{root}\n", *lines])
 
     @property
     def _size(self) -> int:

@@ -21,7 +21,7 @@ from typing import NamedTuple
 import numpy as np
 
 from engine.grammar.cache import SizedCache
-from engine.grammar.parser import QUICK_BUDGET, GrammarFailed, Parser, Source, Tokens
+from engine.grammar.parser import GrammarFailed, Parser, Source, Tokens
 from engine.protocol import Grammar, Stopping
 from engine.vocabulary import Vocabulary
 from forerun_kernels.sampling import Mask, mask_allows, pack_mask
@@ -85,7 +85,7 @@ class Matchers:
         source = Source.load(grammar.serialized)
         admitted = self._textual & (self._ordinary | self._mask_of(source.named_tokens))
         try:
-            parser = Parser.load(self.tokens, source.lark, QUICK_BUDGET)
+            parser = Parser.load(self.tokens, source.lark, source.quick_budget)
             parser.allowed()
         except GrammarFailed:
             return _Loaded(source, admitted, None)

@@ -20,22 +20,24 @@ class Budget(NamedTuple):
 
     fuel: int  # steps of building the terminals' automata
     items: int  # of the Earley parser
+    row: int  # of those at one place in the text
 
     @property
     def limits(self) -> llguidance.LLParserLimits:
         return llguidance.LLParserLimits(
             step_lexer_fuel=self.fuel,
             step_max_items=self.items,
-            max_items_in_row=self.items,
+            max_items_in_row=self.row,
             initial_lexer_fuel=50_000_000,
             max_grammar_size=2_000_000,
             verbose_errors=False,
         )
 
 
-QUICK_BUDGET = Budget(fuel=150_000, items=20_000)  # some milliseconds, which a step can wait for
-FULL_BUDGET = Budget(fuel=10_000_000, items=500_000)
-AMBIGUOUS_BUDGET = FULL_BUDGET._replace(items=30_000)  # under ambiguity one item can be found thousands of times
+QUICK_BUDGET = Budget(fuel=150_000, items=20_000, row=20_000)  # some milliseconds, which a step can wait for
+FULL_BUDGET = Budget(fuel=10_000_000, items=500_000, row=500_000)
+_AMBIGUOUS_ITEMS = 30_000
+_AMBIGUOUS_ROW = 600  # and one more for each word of the grammar
 
 
 class GrammarFailed(Exception):
@@ -52,7 +54,14 @@ class Source:
 
     @property
     def budget(self) -> Budget:
-        return AMBIGUOUS_BUDGET if self.may_be_ambiguous else FULL_BUDGET
+        """Under ambiguity the rows grow with the text, and the time of a mask with their cube."""
+        if not self.may_be_ambiguous:
+            return FULL_BUDGET
+        return FULL_BUDGET._replace(items=_AMBIGUOUS_ITEMS, row=_AMBIGUOUS_ROW + self.lark.count(" "))
+
+    @property
+    def quick_budget(self) -> Budget:
+        return Budget(*map(min, QUICK_BUDGET, self.budget))
 
     def dump(self) -> str:
         return f"{json.dumps([self.named_tokens, self.may_be_ambiguous])}\n{self.lark}"
@@ -129,4 +138,4 @@ class Parser:
 
 def explain(error: str) -> str:
     reason = " ".join(error.split("\n<")[0].split())[:300]
-    return f"it needs more work than the budget allows ({reason})" if _LIMIT.search(reason) else reason
+    return f"it needs more work than one token's budget allows ({reason})" if _LIMIT.search(reason) else reason

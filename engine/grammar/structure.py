@@ -9,15 +9,20 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import llguidance
+
 from engine.errors import RequestError
 from engine.grammar.lark import EMPTY, NOTHING, Rules, Unenforceable, counted
+from engine.grammar.parser import explain
 from engine.grammar.pattern import Patterns
 from engine.grammar.probe import Probe
 from engine.grammar.schema.translate import Translation, json_tokens
 from engine.grammar.spec import Structure, Unenforced
 
 _UNSUPPORTED = {"max_tokens": None, "max_chars": None, "style": "json", "any_order": False}  # but for these values
-_LARK_TOKEN = re.compile(r"<\[(\d+)\]>")
+_LARK_TOKEN = re.compile(
+    r'"(?:\\.|[^"\\])*"|(?://|#).*|/(?:\\.|[^/\\])*/|<\[(?P<id>\d+)\]>|(?P<name><[^\s<>\[][^\s<>]*>)'
+)
 _LARK_OPTION = re.compile(r"^\s*\??[\w-]+\s*\[[^\]]*\b(max_tokens|stop|temperature)\s*=", re.MULTILINE)
 _MOST_COPIES = 64  # of a repeated part that are written out
 
@@ -59,6 +64,7 @@ class Lowering:
         self._patterns = Patterns(self._rules, self._probe, quoted=False)
         self._schemas = Translation(self._rules, self._probe)
         self._symbols: dict[int, str] = {}  # by a leaf's identity, since a loop writes its body more than once
+        self._finishes: dict[tuple[_Way, ...], str] = {}
 
     def lark(self, structure: Structure, param: str | None) -> str:
         root = self._rule(self._write(structure, [_Way()], _Place(param)))
@@ -159,9 +165,11 @@ class Lowering:
         if "lark" in (structure.get("type"), structure.get("syntax")):
             if option := _LARK_OPTION.search(text):
                 raise Unenforceable(f"`{option[1]}` on a grammar's rule is not supported.")
-            self.markers.update([text, *map(int, _LARK_TOKEN.findall(text))])
+            if error := llguidance.LLMatcher.validate_grammar(text):
+                raise Unenforceable(f"The grammar is not valid: {explain(error)}")
+            self.markers.add(text)
             self.may_be_ambiguous = True
-            return self._rules.foreign(f"%lark {{\n{text}\n}}")
+            return self._rules.foreign(f"%lark {{\n{_LARK_TOKEN.sub(self._by_id, text)}\n}}")
         from engine.grammar.gbnf import Gbnf  # xgrammar brings torch, and only GBNF needs it
 
         grammar = Gbnf(text, self._rules, self._patterns)
@@ -169,7 +177,18 @@ class Lowering:
         self.may_be_ambiguous |= grammar.symbol.startswith("r")
         return grammar.symbol
 
+    def _by_id(self, found: re.Match[str]) -> str:
+        """llguidance takes special tokens for plain text here, so it cannot look them up by name."""
+        if not (found["id"] or found["name"]):
+            return found[0]
+        return f"<[{self._token(found['name'] or int(found['id']), named=True)}]>"
+
     def _rule(self, ways: _Ways) -> str:
+        if (key := tuple(ways)) not in self._finishes:  # every tool has the same ways after it
+            self._finishes[key] = self._new_rule(ways)
+        return self._finishes[key]
+
+    def _new_rule(self, ways: _Ways) -> str:
         # A fixed text that begins as a rival document does must be cut like it, or it would win for being longer.
         rivalled = any(way.rule and self._head(way) == EMPTY for way in ways)
         cut = [json_tokens(way.text) if rivalled and way.text.startswith(("{", "[")) else [way.text] for way in ways]
@@ -184,7 +203,7 @@ class Lowering:
 
     def _text(self, text: str, rest: _Ways) -> _Ways:
         self.markers.add(text)
-        return [way._replace(text=text + way.text) for way in rest]
+        return [_Way(text + later, terminal, rule) for later, terminal, rule in rest]
 
     def _symbol(self, symbol: str, rest: _Ways) -> _Ways:
         if symbol.startswith("r"):
@@ -271,7 +290,7 @@ class Lowering:
         if isinstance(token, str) and token.encode() in self._token_bytes:
             token = self._token_bytes.index(token.encode())
         if not isinstance(token, int) or not 0 <= token < len(self._token_bytes):
-            raise Unenforceable(f"The structural tag names {str(token)[:40]!r}, which is no token of this model.")
+            raise Unenforceable(f"The grammar names {str(token)[:40]!r}, which is no token of this model.")
         self.markers.update([token] if named else [])
         return token
 

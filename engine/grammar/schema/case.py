@@ -61,7 +61,8 @@ class Case:
 
     def as_meant(self) -> "Case":
         """For a whole document. Nothing before it tells the model what to write, so only the schema can."""
-        return self.plus(self.nodes[0].added({"type": sorted(self.meant_types())}))
+        meant = self.meant_types()
+        return self if meant == self.allowed_types() else self.plus(self.nodes[0].added({"type": sorted(meant)}))
 
     def constants(self) -> list[Any] | None:
         """The values of `const` or `enum` that meet every other keyword too, or None if there is neither."""

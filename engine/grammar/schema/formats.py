@@ -1,4 +1,4 @@
-"""String formats, each as a pattern that follows the grammar of its RFC."""
+"""The string formats of the standard and of pydantic, each as a pattern that follows the grammar of its RFC."""
 
 BEYOND_GRAMMARS = ("regex", "idn-hostname")
 
@@ -70,7 +70,6 @@ FORMATS = {
     "ipv6": _ipv6(),
     "ipvanyaddress": f"{_IPV4}|{_ipv6()}",
     "uri": _uri("", relative=False),
-    "url": _uri("", relative=False),
     "uri-reference": _uri("", relative=True),
     "iri": _uri(_BEYOND_ASCII, relative=False),
     "iri-reference": _uri(_BEYOND_ASCII, relative=True),
@@ -78,7 +77,6 @@ FORMATS = {
     "json-pointer": _POINTER,
     "relative-json-pointer": rf"(0|[1-9]\d*)(#|{_POINTER})",
     "base64": _base64("+/"),
-    "byte": _base64("+/"),
     "base64url": _base64("_-"),
     "uuid": _uuid(_HEX, _HEX),
     **{f"uuid{version}": _uuid(str(version), "[89abAB]") for version in range(1, 9)},

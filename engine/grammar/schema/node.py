@@ -15,6 +15,7 @@ from engine.grammar.lark import Unenforceable
 from engine.grammar.schema.document import Document, pointer
 
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+MENTIONED = "$mentioned"  # names of members that may be written, as far as the other keywords allow
 
 # The standard's other assertions, each with the type that it speaks of. Any keyword that is neither here nor in
 # `_SHAPES` is an annotation.
@@ -52,7 +53,7 @@ _SHAPES: dict[str, tuple[str, Callable[[Any], bool]]] = {
         ("type", "a type's name or a list of them", lambda v: v in TYPES or _is_list(v, TYPES.__contains__)),
         ("$ref pattern format", "a string", lambda v: isinstance(v, str)),
         ("enum", "a list of at least one value", lambda v: isinstance(v, list) and bool(v)),
-        ("required", "a list of strings", lambda v: _is_list(v, lambda name: isinstance(name, str))),
+        (f"required {MENTIONED}", "a list of strings", lambda v: _is_list(v, lambda name: isinstance(name, str))),
         ("allOf anyOf oneOf", "a list of at least one schema", lambda v: _is_list(v, _is_schema) and bool(v)),
         ("prefixItems", "a list of schemas", lambda v: _is_list(v, _is_schema)),
         ("items additionalProperties propertyNames", "a schema", _is_schema),
@@ -94,9 +95,14 @@ class Node:
         return cls(path, keywords, document, schema)
 
     @property
+    def assertions(self) -> list[str]:
+        """Its keywords, less the annotations."""
+        return [key for key in self.keywords if key in _SHAPES or key in _BEYOND_GRAMMARS or key == "const"]
+
+    @property
     def asserts(self) -> bool:
         """Whether it says anything itself, apart from the schemas that it refers to or combines."""
-        return any(key in _SHAPES or key in _BEYOND_GRAMMARS or key == "const" for key in self.keywords.keys() - _LINKS)
+        return not _LINKS.issuperset(self.assertions)
 
     def waive(self, keyword: str, reason: object) -> None:
         """Go on without a keyword, or raise `Unenforceable` if the schema is strict."""
@@ -129,7 +135,7 @@ class Node:
         return replace(self, keywords={key: value for key, value in self.keywords.items() if key not in keywords})
 
     def accepts(self, value: object) -> bool:
-        if not self.keywords.keys() & _LINKS and not self.asserts:
+        if not self.assertions:
             return True
         try:
             return not any(self.document.validator.descend(value, self.keywords))
@@ -158,7 +164,12 @@ def _is_idle(keyword: str, keywords: dict[str, Any]) -> bool:
 def _modernized(schema: dict[str, Any], is_old: bool) -> dict[str, Any]:
     """The schema as draft 2020-12 writes it. A keyword whose value is null is absent, as in the rest of a request."""
     if is_old and isinstance(schema.get("$ref"), str):
-        return {"$ref": schema["$ref"]}  # up to draft 7, nothing beside a reference counts
+        # Up to draft 7 nothing beside a reference counts, though the members named there are surely wanted.
+        lists = (
+            names for keyword in ("properties", "required") if isinstance(names := schema.get(keyword), dict | list)
+        )
+        mentioned = [name for names in lists for name in names if isinstance(name, str)]
+        return {"$ref": schema["$ref"]} | ({MENTIONED: mentioned} if mentioned else {})
     keywords = {keyword: value for keyword, value in schema.items() if value is not None or keyword == "const"}
     if isinstance(keywords.get("items"), list):
         keywords["prefixItems"] = keywords.pop("items")

@@ -8,7 +8,7 @@ from itertools import combinations
 from engine.grammar.lark import NOTHING, Rules, Unenforceable, counted
 from engine.grammar.schema.case import Case
 from engine.grammar.schema.combinators import cases_of
-from engine.grammar.schema.node import Node
+from engine.grammar.schema.node import MENTIONED, Node
 from engine.grammar.schema.strings import StringWriter
 
 _OPENING = ("additionalProperties", "then", "else", "dependencies", "dependentRequired", "dependentSchemas")
@@ -24,7 +24,7 @@ class ObjectWriter:
 
     def write(self, case: Case) -> str:
         rules, required = self._rules, set(case.names("required"))
-        names = list(dict.fromkeys(case.names("properties") + case.names("required")))
+        names = list(dict.fromkeys(case.names("properties") + case.names("required") + case.names(MENTIONED)))
         low, high = case.counts("Properties")
         further = list(self._further_members(case, names, needed=low > len(names)))
         if further and low > len(names) + 1:

@@ -40,14 +40,28 @@ class Translation:
         """The rule, and each waived keyword with its path and the reason. The whole document meets `within` too."""
         self._values, self._cases = {}, {}
         document, frame = (Document(each, strict, self._strings.patterns.finds) for each in (schema, within))
-        cases = cases_of((Node.read(schema, "#", document), Node.read(within, "the top", frame)))
-        root = self._rules.add(*(self._case(case.as_meant()) for case in cases))
-        while self._unwritten:
-            pending = self._unwritten.popleft()
-            self._rules.define(self._values[pending], map(self._case, cases_of(pending)))
-        if root in (dead := self._rules.dead_ends(root)):
-            raise Unenforceable(f"No document meets the schema: {self._why_none(dead, cases)}.")
-        return root, [(*place, reason) for place, reason in document.waived.items()]
+        top, whole = Node.read(schema, "#", document), Node.read(within, "the top", frame)
+        root = self._rules.add(*(self._case(case.as_meant()) for case in cases_of((top, whole))))
+        while True:
+            while self._unwritten:
+                pending = self._unwritten.popleft()
+                self._rules.define(self._values[pending], map(self._case, cases_of(pending)))
+            if root not in (dead := self._rules.dead_ends(root)):
+                return root, [(*place, reason) for place, reason in document.waived.items()]
+            # The innermost place that has no value, leaving aside those that are meant to have none.
+            places = (nodes for nodes, rule in reversed(self._values.items()) if rule in dead)
+            nodes = next((nodes for nodes in places if Case(nodes).allowed_types()), None)
+            node = nodes[0] if nodes else top
+            keywords = node.assertions or ["type"]
+            reason = f"at {node.path}, no finite value meets {', '.join(f'`{each}`' for each in keywords)}"
+            if strict or root == self._values.get((whole,)):
+                raise Unenforceable(f"No document meets the schema: {reason}.")
+            for keyword in keywords:
+                node.waive(keyword, "no finite value meets the keywords here")
+            if nodes:
+                self._rules.define(self._values[nodes], [self._value(())])
+            else:
+                root = self._value((whole,))
 
     def _value(self, nodes: tuple[Node, ...]) -> str:
         """The rule for a value that meets all of `nodes`. It is written later, so schemas may be recursive."""
@@ -65,10 +79,7 @@ class Translation:
     def _alternatives(self, case: Case) -> Iterator[str]:
         rules = self._rules
         if (constants := case.constants()) is not None:
-            runs = [
-                list(map(rules.literal, json_tokens(json.dumps(each, ensure_ascii=False))))
-                for each in constants
-            ]
+            runs = [list(map(rules.literal, json_tokens(json.dumps(each, ensure_ascii=False)))) for each in constants]
             yield rules.either(*(run[0] for run in runs if len(run) == 1))
             yield from (" ".join(run) for run in runs if len(run) > 1)
             return
@@ -101,12 +112,3 @@ class Translation:
             item = f"{comma if index else ''} {self._value(case.item(index))} {rest}"
             rest = rules.add(item, closing) if index >= low else rules.add(item)
         return f"{opening} {rest}"
-
-    def _why_none(self, dead: set[str], top: list[Case]) -> str:
-        """Names the innermost place that has no value, leaving aside those that are meant to have none."""
-        places = [nodes for nodes, rule in reversed(self._values.items()) if rule in dead]
-        for nodes in places + [case.nodes for case in top]:
-            if Case(nodes).allowed_types():
-                keywords = ", ".join(f"`{keyword}`" for keyword in nodes[0].keywords)
-                return f"at {nodes[0].path}, no finite value meets {keywords}"
-        return "its `type` leaves no value, or none of the type needed here"

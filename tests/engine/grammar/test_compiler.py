@@ -9,11 +9,12 @@ import pytest
 from engine.errors import RequestError
 from engine.grammar.cache import SizedCache
 from engine.grammar.compiler import GrammarCompiler
-from engine.grammar.spec import from_json_schema, from_regex
+from engine.grammar.spec import from_ebnf, from_json_schema, from_regex
+from test_support.grammars import accepts
 
-# The value makes the pattern backtrack for ever, and each `anyOf` doubles the cases to keep in memory.
+# The value makes the pattern backtrack for ever, and every count of members needs rules of its own.
 ENDLESS = from_json_schema({"enum": ["a" * 80 + "b"], "pattern": "^(a+)+$"}, "slow")
-SWELLING = from_json_schema({"allOf": [{"anyOf": [{}] * 1000}] * 8}, "large")
+SWELLING = from_json_schema({"properties": {str(n): {} for n in range(3000)}, "maxProperties": 2000}, "large")
 
 
 class Session:
@@ -21,11 +22,11 @@ class Session:
 
     def __init__(self, playground, **limits):
         self.attempts = []
-        self.compiler = GrammarCompiler(playground.vocabulary, playground.eos_ids, self.attempts.append, **limits)
+        self.compiler = GrammarCompiler(playground.vocabulary, self.attempts.append, **limits)
         self._runner = asyncio.Runner()
         self.run = self._runner.run
         self._strangers = set(psutil.Process().children())
-        self.run(self.compiler.start())
+        self.run(self.compiler.compile(from_regex("warm", None)))
 
     def server(self):
         (server,) = set(psutil.Process().children()) - self._strangers
@@ -70,9 +71,9 @@ def test_equal_specs_are_compiled_once_even_if_a_caller_gives_up(session, playgr
         return [*await asyncio.gather(*callers[1:]), await session.compiler.compile(from_regex("a+", "x"))]
 
     session.attempts.clear()
-    (grammar,) = set(session.run(scenario()))
+    ((grammar, _),) = set(session.run(scenario()))
     assert len(session.attempts) == 1
-    assert playground.matchers.new(grammar).accepts_whole(b"aaa")
+    assert accepts(playground.matchers, grammar, b"aaa")
 
 
 def test_each_caller_blames_its_own_field(session):
@@ -125,18 +126,38 @@ def test_a_compile_is_ended_at_the_time_limit_and_closing_ends_the_rest(playgrou
     assert_ends(server)
 
 
+def test_a_fork_server_runs_only_while_it_is_needed_and_only_gbnf_loads_torch(playground):
+    async def scenario():
+        assert not servers()
+        await compiler.compile(from_json_schema({}, None))
+        (light,) = servers()
+        assert not any("torch" in each.path for each in light.memory_maps())
+        while servers():
+            await asyncio.sleep(0.02)
+        await compiler.compile(from_ebnf('root ::= "a"', None))
+        assert len(servers()) == 1
+        await compiler.close()
+
+    def servers():
+        return set(psutil.Process().children()) - strangers
+
+    strangers = set(psutil.Process().children())
+    compiler = GrammarCompiler(playground.vocabulary, lambda seconds: None, idle_seconds=0.01)
+    asyncio.run(asyncio.wait_for(scenario(), 120))
+
+
 ORPHANING = """
 import asyncio, sys, time
 from engine.grammar.sandbox import Limits, Sandbox, Setup
 from engine.grammar.spec import from_regex
-sandbox = Sandbox(Setup([b"a", b"</s>"], [1], [1], Limits(60, 1 << 30)))
+sandbox = Sandbox(Setup([b"a", b"</s>"], [1], Limits(60, 1 << 30)))
 asyncio.run(sandbox.compile(from_regex("a", None)))
-print("xgrammar" in sys.modules, flush=True)
+print(bool({"xgrammar", "llguidance", "torch"} & sys.modules.keys()), flush=True)
 time.sleep(600)
 """
 
 
-def test_the_router_never_imports_xgrammar_and_takes_the_fork_server_with_it():
+def test_the_router_imports_no_grammar_library_and_takes_the_fork_server_with_it():
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with subprocess.Popen([sys.executable, "-c", ORPHANING], stdout=subprocess.PIPE, env=environment) as router:
         try:

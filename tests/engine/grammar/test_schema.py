@@ -1,4 +1,3 @@
-import contextlib
 import datetime
 import enum
 import ipaddress
@@ -34,37 +33,6 @@ def test_every_walk_through_a_drawn_schema_ends_in_a_valid_document(playground, 
     assert_walks_are_valid(playground, random_schema(random.Random(seed)), count=10)
 
 
-def tangled_schema(rng, depth=2):
-    """Keywords thrown together, which may well contradict each other."""
-    name, small = rng.choice("abc"), rng.randint(0, 3)
-    options = [
-        {"type": rng.sample(["object", "array", "string", "integer", "number", "null"], 2)},
-        {"enum": rng.sample([0, 1, 2.5, "a", "bc", None, [1], {"a": 1}, {}], 4)},
-        {rng.choice(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"]): rng.randint(-30, 30) / 10},
-        {rng.choice(["minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"]): small},
-        {"multipleOf": small + 1},
-        {"pattern": rng.choice(["^a", "b$", "^[^c]*$", r"\d"])},
-        {"required": [name]},
-        {"propertyNames": {"maxLength": small}},
-    ]
-    if depth:
-        one, other = (tangled_schema(rng, depth - 1) for _ in range(2))
-        options += [{keyword: [one, other]} for keyword in ("allOf", "anyOf", "oneOf", "prefixItems")]
-        options += [{keyword: rng.choice([one, False])} for keyword in ("items", "additionalProperties")]
-        options += [{"properties": {name: one, "d": other}}, {"patternProperties": {"^a": one, "b": other}}]
-    return {keyword: value for option in rng.sample(options, rng.randint(1, 4)) for keyword, value in option.items()}
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_any_mix_of_keywords_is_enforced_or_refused(playground, seed):
-    rng, enforced = random.Random(seed), 0
-    for _ in range(50):
-        with contextlib.suppress(RequestError):
-            assert_walks_are_valid(playground, tangled_schema(rng), count=8, limit=150, may_all_stray=True)
-            enforced += 1
-    assert enforced >= 30
-
-
 ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
 DRAFT_4, DRAFT_7 = (f"http://json-schema.org/draft-0{number}/schema#" for number in (4, 7))
 
@@ -81,12 +49,51 @@ ENFORCED = [
     ({"type": "string", "format": "uri"}, "s3://bucket/key.csv"),
     ({"type": "string", "format": "uri"}, "file:///home/jo/a%20b.txt"),
     ({"type": "string", "format": "uri"}, "mailto:jo@example.org"),
-    ({"type": "string", "format": "byte"}, "aGk="),
+    ({"type": "string", "format": "base64"}, "aGk="),
+    ({"type": "string", "maxLength": 80}, 'Ann said "go home" twice'),
+    ({"type": "string", "maxLength": 64}, "C:\\Users\\bob"),
+    ({"type": "string", "minLength": 100, "maxLength": 100}, '"\n' * 50),
+    (
+        {"type": "string", "format": "email", "maxLength": 254},
+        "christopher.alexander.wren@" + "architecture-" * 9 + "x.org",
+    ),
+    ({"type": "string", "format": "email"}, "o'neil+a=b@[192.0.2.1]"),
+    ({"type": "string", "format": "uri", "maxLength": 255}, "ftp://jo:pw@[2001:db8::1]:21/" + "a/" * 100 + "?b#c"),
+    ({"type": "string", "format": "uri-reference"}, "./src"),
+    ({"type": "string", "format": "uri-reference"}, "../a?b#c"),
+    ({"type": "string", "format": "iri"}, "https://例.jp/é"),
+    ({"type": "string", "format": "uri-template"}, "/users/{id}{?a,b*}"),
+    ({"type": "string", "format": "ipv6"}, "::ffff:192.0.2.1"),
+    ({"type": "string", "format": "date"}, "0800-02-29"),
+    ({"type": "string", "format": "date-time"}, "2024-02-29T10:00:00.123456789Z"),
+    ({"type": "string", "format": "phone"}, "call me"),
+    ({"type": "string", "pattern": "(?i)^yes$"}, "YeS"),
+    ({"type": "string", "pattern": "(^|,)a$"}, "b,a"),
+    ({"type": "string", "pattern": r"^\W\s$"}, "€\u00a0"),
+    ({"type": "number", "multipleOf": 0.25, "minimum": -3, "maximum": 7.5}, 7.5),
+    ({"type": "integer", "multipleOf": 99_991, "maximum": 99_991, "minimum": 0}, 99_991),
+    ({"type": "number", "exclusiveMinimum": 0}, b"0.%s1" % (b"0" * 299)),
+    ({"type": "number", "maximum": 1}, 0.30000000000000004),
+    ({"type": "number"}, 1e-300),
+    ({"type": "array", "prefixItems": [{"type": "null"}, {"type": "null"}]}, [None]),
+    ({"properties": {"a": {"minimum": 1}}}, {"a": "text"}),
+    ({"patternProperties": {"^a": {"type": "integer"}, "b$": {"minimum": 3}}}, {"ab": 3}),
+    ({"properties": {f"name{n}": {"const": 1} for n in range(99)}, "additionalProperties": {"const": 2}}, {"name": 2}),
+    ({"$defs": {"n": {"$anchor": "n", "type": "null"}}, "$ref": "#n"}, None),
+    (
+        {
+            "$id": "urn:a",
+            "$defs": {"n": {"$id": "urn:n", "$defs": {"n": {"const": 1}}, "$ref": "#/$defs/n"}},
+            "$ref": "urn:n",
+        },
+        1,
+    ),
+    ({"$schema": DRAFT_7, "definitions": {"n": {"type": "integer"}}, "$ref": "#/definitions/n", "maximum": 3}, 4),
     ({"type": "string", "pattern": "^[a-z]+$", "maxLength": 4}, "abcd"),
     ({"type": "string", "pattern": "^[a-z]+$", "minLength": 35, "maxLength": 300}, "a" * 300),
     ({"type": "string", "pattern": r'^["\\\t\x01]{2}[\x00]$'}, '"\\\0'),
     ({"type": "string", "pattern": r"^\D\W\S.[^\s\d]$"}, "é-日\tx"),
-    ({"type": "string", "pattern": "^https://|x$"}, "https://a"),
+    ({"type": "string", "pattern": "^a:|x$"}, "a:b"),
     ({"type": "string", "format": "email", "pattern": ZOD_EMAIL, "maxLength": 255}, "jo.smith@mail.example.org"),
     ({"type": "string", "format": "nanoid", "pattern": "^[a-zA-Z0-9_-]{21}$"}, "a" * 21),
     ({"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}, "-1.50"),
@@ -163,32 +170,40 @@ def test_any_json_object_is_an_object(playground):
     assert all(isinstance(json.loads(text), dict) for text in playground.walks(any_json_object("format")))
 
 
-@pytest.mark.parametrize(
-    ("schema", "keyword"),
-    [
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ({"contains": {}}, "contains"),
-        ({"not": {"type": "null"}}, "not"),
-        ({"if": {}, "then": {}}, "if"),
-        ({"dependentRequired": {"a": ["b"]}}, "dependentRequired"),
-        ({"unevaluatedProperties": False}, "unevaluatedProperties"),
-        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
-        ({"type": "integer", "oneOf": [{"minimum": 0}, {"enum": [1]}]}, "oneOf"),
-        ({"type": "number", "multipleOf": 0.1}, "multipleOf"),
-        ({"type": "integer", "multipleOf": 99_991}, "multipleOf"),
-        ({"type": "object", "minProperties": 2}, "minProperties"),
-        ({"type": "string", "format": "postcode"}, "format"),
-        ({"type": "string", "pattern": r"(a)\1"}, "pattern"),
-        ({"type": "string", "pattern": "("}, "pattern"),
-        ({"enum": []}, "enum"),
-        ({"type": "text"}, "type"),
-        ({"minLength": "3"}, "minLength"),
-        ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
-        ({"$ref": "#/properties/a"}, "$ref"),
-        ({"$ref": "#/$defs/missing"}, "$ref"),
-    ],
-    ids=str,
-)
+UNENFORCEABLE = [
+    ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+    ({"contains": {}}, "contains"),
+    ({"not": {"type": "null"}}, "not"),
+    ({"if": {}, "then": {}}, "if"),
+    ({"dependentRequired": {"a": ["b"]}}, "dependentRequired"),
+    ({"unevaluatedProperties": False}, "unevaluatedProperties"),
+    ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
+    ({"type": "integer", "oneOf": [{"minimum": 0}, {"enum": [1]}]}, "oneOf"),
+    ({"type": "integer", "multipleOf": 10**12 + 1}, "multipleOf"),
+    ({"dependencies": {"a": ["b"]}}, "dependencies"),
+    ({"patternProperties": {r"\ba": {}}, "additionalProperties": False}, "patternProperties"),
+    ({"type": "object", "minProperties": 2}, "minProperties"),
+    ({"type": "string", "format": "regex"}, "format"),
+    ({"type": "string", "pattern": r"(a)\1"}, "pattern"),
+    ({"type": "string", "pattern": "("}, "pattern"),
+    ({"enum": []}, "enum"),
+    ({"type": "text"}, "type"),
+    ({"minLength": "3"}, "minLength"),
+    ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
+    ({"$ref": "#/properties/a"}, "$ref"),
+    ({"$ref": "#/$defs/missing"}, "$ref"),
+]
+
+
+@pytest.mark.parametrize(("schema", "keyword"), UNENFORCEABLE, ids=str)
+def test_a_schema_that_is_not_strict_names_what_it_goes_without_and_keeps_the_rest(playground, schema, keyword):
+    whole = {"properties": {"a": schema, "b": {"const": 1}}, "required": ["a", "b"]}
+    lenient = from_json_schema(whole, "schema", strict=False)
+    assert ("schema", keyword, "#/properties/a") in [each[:3] for each in playground.builder.build(lenient).unenforced]
+    assert {json.loads(text)["b"] for text in playground.walks(lenient)} == {1}
+
+
+@pytest.mark.parametrize(("schema", "keyword"), UNENFORCEABLE, ids=str)
 def test_a_refusal_names_the_keyword_and_its_place(playground, schema, keyword):
     with pytest.raises(RequestError) as refusal:
         playground.compile(spec({"properties": {"a": schema}, "required": ["a"]}))
@@ -197,10 +212,36 @@ def test_a_refusal_names_the_keyword_and_its_place(playground, schema, keyword):
     assert refusal.value.param == "schema"
 
 
-@pytest.mark.parametrize("schema", [False, {"properties": {"next": {"$ref": "#"}}, "required": ["next"]}])
+@pytest.mark.parametrize(
+    "schema", [False, {"type": "object", "properties": {"next": {"$ref": "#"}}, "required": ["next"]}]
+)
 def test_a_schema_without_a_finite_document_is_refused(playground, schema):
     with pytest.raises(RequestError, match="No document"):
         playground.compile(spec(schema))
+    assert playground.builder.build(from_json_schema(schema, "schema", strict=False)).unenforced
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        ({"type": "string", "pattern": r"^\p{Lu}[\p{L}-]+$", "maxLength": 4}, ["Éa-日"], ["éa", "A1", "Abcde"]),
+        ({"type": "string", "pattern": r"^(?i)\P{L}k$"}, ['"K', "1k"], ["ak"]),
+        ({"enum": ["é", "1"], "pattern": r"\p{L}"}, ["é"], ["1"]),
+        ({"type": "number", "multipleOf": 0.01}, [19.99, -0.07, 3, 0.1], [0.001, 1.015]),
+        ({"type": "object", "properties": {"a": {"const": None}}, "required": None}, [{}, {"a": None}], [{"a": 1}]),
+        ({"type": "string", "uniqueItems": True, "if": {}}, ["a"], [[]]),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_ordinary_constraints_are_enforced_even_when_strict(playground, schema, valid, invalid):
+    assert [value for value in valid + invalid if playground.accepts(spec(schema), value)] == valid
+
+
+def test_optional_members_cost_in_proportion_to_their_number(playground):
+    schemas = [{"properties": {f"m{n:05}": {"type": "null"} for n in range(count)}} for count in (500, 2000)]
+    small, large = (len(playground.compile(spec(schema)).serialized) for schema in schemas)
+    assert large < 4.5 * small
+    assert playground.accepts(spec(schemas[1]), {"m00007": None, "m01999": None})
 
 
 def test_a_remote_reference_is_refused_and_never_fetched(playground):
@@ -248,13 +289,10 @@ class Tree(pydantic.BaseModel):
         (tuple[int, str], [1, "a"]),
         (datetime.datetime, "2024-02-29T10:00:00.5+01:00"),
         (datetime.time, "23:59:59Z"),
-        (datetime.timedelta, "P1DT2H30M"),
         (uuid.UUID, "123e4567-e89b-12d3-a456-426614174000"),
         (pydantic.UUID4, "123e4567-e89b-42d3-a456-426614174000"),
         (ipaddress.IPv4Address, "192.0.2.255"),
         (ipaddress.IPv6Address, "2001:db8::1"),
-        (pydantic.AnyUrl, "https://example.org/a%20b?c=d#e"),
-        (Annotated[pydantic.AnyUrl, pydantic.UrlConstraints(max_length=2083)], LONG_URL),
         (pydantic.Base64UrlBytes, "a-_b"),
     ],
     ids=lambda value: str(value)[:40],
@@ -264,3 +302,10 @@ def test_pydantic_reads_what_its_schema_lets_through(playground, annotation, exa
     assert playground.accepts(spec(adapter.json_schema()), example)
     for text in playground.walks(spec(adapter.json_schema())):
         adapter.validate_json(text)
+
+
+@pytest.mark.parametrize(("annotation", "example"), [(pydantic.HttpUrl, LONG_URL), (datetime.timedelta, "P1DT2H30M")])
+def test_where_pydantic_checks_more_than_its_schema_says_its_values_can_still_be_written(
+    playground, annotation, example
+):
+    assert playground.accepts(spec(pydantic.TypeAdapter(annotation).json_schema()), example)

@@ -38,6 +38,8 @@ def test_the_key_follows_the_order_of_properties_but_not_the_field():
         (r"[^\n]{0,30}\.", "\t日本."),
         (r"(a|b)*a(a|b){13}", "ba" + "b" * 13),
         ("", ""),
+        (r"(?i)straße (?s:.)", "STRAßE \n"),
+        (r"a/b\x00", "a/b\0"),
     ],
 )
 def test_a_regex_holds_the_whole_text(playground, pattern, example):
@@ -61,6 +63,13 @@ def test_a_choice_is_one_of_its_strings_whatever_they_hold(playground):
 def test_a_schema_or_grammar_may_be_as_a_file_on_windows_holds_it(playground):
     assert playground.accepts(from_json_schema('\ufeff\r\n{\r\n"const": 1\r\n}\r\n', "schema"), 1)
     assert playground.accepts(from_ebnf('\ufeff# two\r\nroot ::= a a\r\n\r\na ::= "1"\r\n', "grammar"), 11)
+
+
+def test_a_grammar_may_be_lark(playground):
+    spec = from_ebnf('?start: sum\nsum: INT ("+" INT)* // a comment\n%import common.INT\n%ignore " "', "grammar")
+    assert playground.accepts(spec, b"1 + 23")
+    assert not playground.accepts(spec, b"1 +")
+    assert playground.matcher(from_ebnf('start: <|im_start|> "<a>"', "grammar")).push(1)
 
 
 def test_ebnf_may_be_recursive(playground):
@@ -87,9 +96,14 @@ def test_a_structural_tag_holds_only_what_follows_its_trigger(playground, shape)
         (from_json_schema, '{"allOf": [' * 5000, "not valid JSON"),
         (from_regex, "(", "not a regular expression"),
         (from_regex, r"\bword", "word boundary"),
-        (from_regex, "(?i)a", "flags"),
         (from_regex, "(?!a)a", "no text"),
-        (from_regex, "a{999999}", "demands more than"),
+        (from_regex, r"\p{Nonsense}", "property"),
+        (from_ebnf, "start: missing", "missing"),
+        (from_ebnf, "start: <|nonsense|>", "no token"),
+        (from_ebnf, "start: a\na[max_tokens=3]: /a*/", "max_tokens"),
+        (from_structural_tag, {"format": {"type": "token", "token": 10**6}}, "no token"),
+        (from_structural_tag, {"format": {"type": "sequence", "elements": [1]}}, "an object"),
+        (from_structural_tag, {"structures": legacy({})["structures"], "triggers": ["<g"]}, "`triggers`"),
         (from_choice, [], "at least one"),
         (from_ebnf, " ", "empty"),
         (from_ebnf, "root ::= missing", "missing"),
