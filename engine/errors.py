@@ -11,3 +11,7 @@ class RequestError(Exception):
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.param = param
+
+
+class GrammarFailed(Exception):
+    """A request's grammar cannot go on, as when it passes its budget of work. It would do so again."""

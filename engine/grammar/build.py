@@ -3,8 +3,8 @@
 import json
 from collections.abc import Collection, Sequence
 
-from engine.errors import RequestError
-from engine.grammar.parser import GrammarFailed, Parser, Source, Tokens
+from engine.errors import GrammarFailed, RequestError
+from engine.grammar.parser import Parser, Source, Tokens
 from engine.grammar.spec import Compiled, GrammarSpec
 from engine.grammar.structure import Lowering
 from engine.protocol import Grammar

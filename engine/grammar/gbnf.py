@@ -129,7 +129,7 @@ class Gbnf:
             if before or after:
                 middle = [run for run in body if own not in run]
                 parts = [(before, 0, math.inf), (middle, 1, 1), (after, 0, math.inf)]
-                self._bodies[rule] = [tuple(_Element(self._new(runs), *count) for runs, *count in parts if runs)]
+                self._bodies[rule] = [tuple(_Element(self._new(runs), low, high) for runs, low, high in parts if runs)]
 
     def _unfolded(self, run: tuple[_Element, ...], rule: int) -> _Body:
         """`run` with its last rule written out, if that leads back to `rule` at its own end."""
@@ -155,15 +155,17 @@ class Gbnf:
         except CycleError:
             return None
         for rule in order:
-            runs = [
-                [each._replace(symbol=self._terminals.get(each.symbol, each.symbol)) for each in run]
-                for run in self._bodies[rule]
-            ]  # type: ignore[arg-type]
-            if any(str(each.symbol).startswith("r") for run in runs for each in run):
-                return None
-            terminal = rules.either(
-                *(rules.concat(*(rules.repeat(str(s), *count) for s, *count in run)) for run in runs)
-            )
+            options = []
+            for run in self._bodies[rule]:
+                parts = []
+                for symbol, low, high in run:
+                    if isinstance(symbol, str) and symbol.startswith("r"):
+                        return None
+                    parts.append(
+                        rules.repeat(symbol if isinstance(symbol, str) else self._terminals[symbol], low, high)
+                    )
+                options.append(rules.concat(*parts))
+            terminal = rules.either(*options)
             if rule in self._longest:
                 terminal = rules.both(terminal, rules.repeat(self._patterns.character, 0, self._longest[rule]))
             self._terminals[rule] = terminal

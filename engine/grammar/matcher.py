@@ -20,8 +20,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from engine.errors import GrammarFailed
 from engine.grammar.cache import SizedCache
-from engine.grammar.parser import GrammarFailed, Parser, Source, Tokens
+from engine.grammar.parser import Parser, Source, Tokens
 from engine.protocol import Grammar, Stopping
 from engine.vocabulary import Vocabulary
 from forerun_kernels.sampling import Mask, mask_allows, pack_mask
@@ -290,7 +291,8 @@ class Matcher:
         assert self._parser
         wanted = self._committed[self._agreed :] + [state.token for state in states[1:]]
         taken = self._read[self._agreed :]
-        kept = len(os.path.commonprefix([wanted, taken]))  # type: ignore[arg-type]
+        shared = min(len(wanted), len(taken))
+        kept = next((index for index in range(shared) if wanted[index] != taken[index]), shared)
         self._parser.rollback(len(taken) - kept)
         for token in wanted[kept:]:
             self._parser.consume(token)

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 import llguidance
 import numpy as np
 
+from engine.errors import GrammarFailed
 from forerun_kernels.sampling import Mask
 
 _BYTE_TOKENS = 255  # 0xFF is in no text, and llguidance marks its special tokens with it
@@ -34,14 +35,10 @@ class Budget(NamedTuple):
         )
 
 
-QUICK_BUDGET = Budget(fuel=150_000, items=20_000, row=20_000)  # some milliseconds, which a step can wait for
+QUICK_BUDGET = Budget(fuel=150_000, items=8_000, row=8_000)  # some milliseconds, which a step can wait for
 FULL_BUDGET = Budget(fuel=10_000_000, items=500_000, row=500_000)
 _AMBIGUOUS_ITEMS = 30_000
 _AMBIGUOUS_ROW = 600  # and one more for each word of the grammar
-
-
-class GrammarFailed(Exception):
-    """The parser cannot go on. The message is for the user."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +58,8 @@ class Source:
 
     @property
     def quick_budget(self) -> Budget:
-        return Budget(*map(min, QUICK_BUDGET, self.budget))
+        """Masks of the client's own rules are never made in the step, so they need no fewer items."""
+        return self.budget._replace(fuel=QUICK_BUDGET.fuel) if self.may_be_ambiguous else QUICK_BUDGET
 
     def dump(self) -> str:
         return f"{json.dumps([self.named_tokens, self.may_be_ambiguous])}\n{self.lark}"

@@ -25,6 +25,7 @@ _LARK_TOKEN = re.compile(
 )
 _LARK_OPTION = re.compile(r"^\s*\??[\w-]+\s*\[[^\]]*\b(max_tokens|stop|temperature)\s*=", re.MULTILINE)
 _MOST_COPIES = 64  # of a repeated part that are written out
+_MOST_WAYS = 512  # since each optional part doubles them
 
 
 class _Way(NamedTuple):
@@ -119,7 +120,7 @@ class Lowering:
                 return part(*elements)(rest)
             case {"type": "optional" | "star" | "plus" as kind, "content": content}:
                 return self._repeat(part(content), int(kind == "plus"), 1 if kind == "optional" else math.inf, rest)
-            case {"type": "repeat", "min": int(low), "max": int(high), "content": content} if 0 <= low and (
+            case {"type": "repeat", "min": int(low), "max": int(high), "content": content} if low >= 0 and (
                 high == -1 or low <= high
             ):
                 return self._repeat(part(content), low, math.inf if high == -1 else high, rest)
@@ -165,8 +166,8 @@ class Lowering:
         if "lark" in (structure.get("type"), structure.get("syntax")):
             if option := _LARK_OPTION.search(text):
                 raise Unenforceable(f"`{option[1]}` on a grammar's rule is not supported.")
-            if error := llguidance.LLMatcher.validate_grammar(text):
-                raise Unenforceable(f"The grammar is not valid: {explain(error)}")
+            if fault := llguidance.LLMatcher.validate_grammar(text):
+                raise Unenforceable(f"The grammar is not valid: {explain(fault)}")
             self.markers.add(text)
             self.may_be_ambiguous = True
             return self._rules.foreign(f"%lark {{\n{_LARK_TOKEN.sub(self._by_id, text)}\n}}")
@@ -234,6 +235,8 @@ class Lowering:
         return self._symbol(self._rules.add(counted(one, 0, math.inf)) if many else one, rest)
 
     def _repeat(self, part: _Part, low: int, high: float, rest: _Ways) -> _Ways:
+        if (low, high) == (0, 1) and len(rest) <= _MOST_WAYS:  # this keeps fixed texts fixed, so they can still be cut
+            return part(rest) + rest
         alone = part([_Way()])
         if not any(way.rule for way in alone):
             return self._symbol(self._rules.repeat(self._rules.either(*map(self._head, alone)), low, high), rest)

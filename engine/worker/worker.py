@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from engine.drafting.interface import Clock
+from engine.errors import GrammarFailed
 from engine.model.decoder import Decoder, Span
 from engine.protocol import Capacity, Grammar, Output, Phases, Request, Step, StepResult, Stopping
 from engine.worker.generation import Generation, Language
@@ -164,7 +165,10 @@ class Worker:
         return outputs
 
     def _fail(self, request_id: str, error: Exception) -> None:
-        logger.error("Request %r failed.", request_id, exc_info=error)
+        if isinstance(error, GrammarFailed):  # the client's fault
+            logger.warning("Request %r failed. %s", request_id, error)
+        else:
+            logger.error("Request %r failed.", request_id, exc_info=error)
         self._notices.append(failure(request_id, error))
         self._release(request_id)
 

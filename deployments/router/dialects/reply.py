@@ -14,6 +14,7 @@ from deployments.router.dialects.usage import Tally
 from deployments.router.http import encoding, errors
 from deployments.router.http.encoding import Json
 from deployments.router.http.event_stream import EventStream
+from engine.errors import GrammarFailed, RequestError
 from engine.protocol import Finish, Output
 
 _MANY_VALUES = 100_000
@@ -60,7 +61,12 @@ class Reply:
 
     def _piece(self, output: Output) -> Json | None:
         if output.finish and output.finish.reason == "error":
-            raise errors.GenerationFailed(output.finish.error)
+            kind, _, message = output.finish.error.partition(": ")
+            raise (
+                RequestError(message)
+                if kind == GrammarFailed.__name__
+                else errors.GenerationFailed(output.finish.error)
+            )
         if output.finish and self._job.prompt_only:
             output = output._replace(tokens=(), logprobs=(), drafted_by=(), accepted=0, finish=Finish("length"))
         self._tally.add(output)

@@ -13,6 +13,7 @@ from engine.grammar.schema.case import Case
 
 _EXACT = 2**53  # from here on a float holds whole numbers only
 _WHOLE = "(0|[1-9][0-9]*)"
+_EXPONENT = "([eE]([+-]?([0-2]?[0-9]{1,2}|30[0-8])|-3[0-2][0-9]))"  # those of floats
 # Rounding to a float never carries a fraction across a bound, as long as floats tell its neighbours apart.
 _BEFORE_POINT = "(0|[1-9][0-9]{0,14}|[1-8][0-9]{15})"
 _KEYWORDS = ("multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
@@ -28,9 +29,7 @@ class NumberWriter:
     def write(self, case: Case, whole: bool) -> str:
         rules = self._rules
         if not any(case.having(*_KEYWORDS)):
-            return rules.regex(
-                f"-?{_WHOLE}" + ("" if whole else r"(\.[0-9]+)?([eE][+-]?([0-2]?[0-9]{1,2}|3[0-2][0-9]))?")
-            )
+            return rules.regex(f"-?{_WHOLE}" + ("" if whole else rf"(\.[0-9]+)?{_EXPONENT}?"))
         low = _lowest(case.values("minimum"), case.values("exclusiveMinimum"))
         high = _lowest([-v for v in case.values("maximum")], [-v for v in case.values("exclusiveMaximum")])
         high = None if high is None else -high

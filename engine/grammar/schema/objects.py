@@ -89,7 +89,7 @@ class ObjectWriter:
 
 def _overlaps(patterns: list[str]) -> list[tuple[str, ...]]:
     """The sets of patterns that one name may match: each alone, and the larger sets while they are few."""
-    sets = [(pattern,) for pattern in patterns]
+    sets: list[tuple[str, ...]] = [(pattern,) for pattern in patterns]
     for size in range(2, len(patterns) + 1):
         if len(sets) + math.comb(len(patterns), size) > _MOST_OVERLAPS:
             break

@@ -53,7 +53,7 @@ EITHER_ROUTE = [
     {"guided_json": {"enum": []}},
     {"guided_grammar": "root ::= missing"},
     {"guided_regex": "a", "response_format": {"type": "json_object"}},
-    {"response_format": {"type": "json_schema", "json_schema": {"schema": {"$ref": "other.json"}}}},
+    {"response_format": {"type": "json_schema", "json_schema": {"schema": {"$ref": "other.json"}, "strict": True}}},
 ]
 CHAT = [
     {"messages": []},

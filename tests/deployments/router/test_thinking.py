@@ -111,13 +111,34 @@ def test_completions_and_other_models_leave_the_tags_in_the_text(thinker, api):
     assert api.chat().json()["choices"][0]["message"] == {"role": "assistant", "content": "<think>a</think>b"}
 
 
-@pytest.mark.parametrize("special", [False, True])
-def test_each_tag_may_be_one_token_special_or_not(tmp_path, special):
+def with_tag_tokens(tmp_path, special):
     tokenizer = tiny_tokenizer()
     (tokenizer.add_special_tokens if special else tokenizer.add_tokens)(["<think>", "</think>"])
     write_tiny_model(tmp_path, "qwen3", chat_template=TEMPLATE, vocab_size=tokenizer.get_vocab_size())
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    plan = resolve(Config(str(tmp_path)))
+    return tokenizer, resolve(Config(str(tmp_path)))
+
+
+@pytest.mark.parametrize("per_step", [1, 99])
+def test_no_special_token_reaches_the_text_when_the_tags_are_special(tmp_path, per_step):
+    tokenizer, plan = with_tag_tokens(tmp_path, special=True)
+    tokens = tokenizer.encode("<think>a<|im_start|><think>b</think>\n\nc<|im_start|></think>d <<think>").ids
+
+    def message(**fields):
+        ((request_id, writer),) = Intake(plan).chat(ChatRequest(messages=HELLO, **fields)).writers.items()
+        outputs = [
+            Output(request_id, 0, 0, tuple(tokens[at : at + per_step])) for at in range(0, len(tokens), per_step)
+        ]
+        pieces = map(writer.piece, [*outputs, Output(request_id, 0, 0, finish=Finish("length"))])
+        return writer.join(list(filter(None, pieces)))["message"]
+
+    assert message() == {"role": "assistant", "reasoning_content": "ab", "content": "cd <"}
+    assert message(skip_special_tokens=False)["content"] == "c<|im_start|></think>d <<think>"
+
+
+@pytest.mark.parametrize("special", [False, True])
+def test_each_tag_may_be_one_token_special_or_not(tmp_path, special):
+    tokenizer, plan = with_tag_tokens(tmp_path, special)
     intake = Intake(plan)
     job = intake.chat(ChatRequest(messages=HELLO, guided_json={"type": "null"}))
     tokens = tuple(tokenizer.encode("<think>Hello</think>\n\nnull").ids)

@@ -9,9 +9,12 @@ import pytest
 from deployments.router.dialects.conversation import render_conversation
 from deployments.router.dialects.schemas import replies
 from deployments.router.dialects.schemas.chat import Conversation
+from engine.errors import GrammarFailed
 from engine.protocol import Finish
 from engine.text.chat import ChatTemplate
+from engine.worker.turn import failure
 from test_support.api import HELLO, ScriptedBackend, chunks_of, refusal_of, saying, serve
+from test_support.grammars import Playground, accepts
 from test_support.models import CHATML
 
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -141,9 +144,45 @@ def test_auto_needs_a_template_with_tools(api):
 
 def test_a_schema_compiles_once_however_it_is_sent(api):
     before = len(api.backend.compilations)
-    api.chat(response_format={"type": "json_schema", "json_schema": {"name": "place", "schema": PARAMETERS}})
+    api.chat(
+        response_format={"type": "json_schema", "json_schema": {"name": "place", "schema": PARAMETERS, "strict": True}}
+    )
     api.chat(structured_outputs={"json": json.dumps(PARAMETERS)})
     api.complete(guided_json=PARAMETERS, n=2)
     assert len(api.backend.requests) == 4
     assert len({request.grammar.key for request in api.backend.requests}) == 1
     assert len(api.backend.compilations) == before + 1
+
+
+TAGS = {"type": "object", "properties": {"tags": {"type": "array", "uniqueItems": True}}}
+
+
+@pytest.mark.parametrize("param", ["response_format", "tools[1].function.parameters"])
+def test_only_a_strict_schema_is_refused_and_any_other_reply_names_what_is_not_enforced(api, param):
+    def fields(**strict):
+        if param == "response_format":
+            return {"response_format": {"type": "json_schema", "json_schema": {"schema": TAGS, **strict}}}
+        tool = {"type": "function", "function": {"name": "label", "parameters": TAGS, **strict}}
+        return {"tools": [*TOOLS, tool], "tool_choice": "required"}
+
+    refusal = refusal_of(api.chat(**fields(strict=True)))
+    assert (refusal["param"], "`uniqueItems` at #/properties/tags" in refusal["message"]) == (param, True)
+    whole = api.chat(**fields()).json()
+    (entry,) = replies.ChatCompletion(**whole).unenforced
+    assert (entry.param, entry.keyword, entry.path) == (param, "uniqueItems", "#/properties/tags")
+    first, *others = chunks_of(api.chat(**fields(strict=False), stream=True))
+    assert first["unenforced"] == whole["unenforced"]
+    assert not any("unenforced" in chunk for chunk in others)
+    assert "unenforced" not in api.chat(tools=TOOLS, tool_choice="required").json()
+
+
+def test_json_object_beside_a_schema_asks_for_both(api):
+    schema = {"anyOf": [PARAMETERS, {"type": "null"}]}
+    assert api.chat(response_format={"type": "json_object"}, guided_json=schema).status_code == 200
+    texts, matchers = [b'{"city": "Oslo"}', b"{}", b"null"], Playground().matchers
+    assert [accepts(matchers, api.backend.requests[-1].grammar, text) for text in texts] == [True, False, False]
+
+
+def test_a_grammar_past_its_budget_is_the_clients_fault(api):
+    api.backend.play({"finish": failure("r", GrammarFailed("Too dear: stop.")).finish})
+    assert refusal_of(api.chat(guided_regex="a+"))["message"] == "Too dear: stop."

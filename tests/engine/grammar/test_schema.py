@@ -68,7 +68,7 @@ ENFORCED = [
     ({"type": "string", "format": "date-time"}, "2024-02-29T10:00:00.123456789Z"),
     ({"type": "string", "format": "phone"}, "call me"),
     ({"type": "string", "pattern": "(?i)^yes$"}, "YeS"),
-    ({"type": "string", "pattern": "(^|,)a$"}, "b,a"),
+    ({"type": "string", "pattern": "(^a|[0-9])"}, "b1"),
     ({"type": "string", "pattern": r"^\W\s$"}, "€\u00a0"),
     ({"type": "number", "multipleOf": 0.25, "minimum": -3, "maximum": 7.5}, 7.5),
     ({"type": "integer", "multipleOf": 99_991, "maximum": 99_991, "minimum": 0}, 99_991),

@@ -85,7 +85,6 @@ FORMATS = [
     {"type": "triggered_tags", "triggers": ["<a"], "tags": TAGS[:1], "excludes": ["!"]},
     tag("<b>", {"type": "triggered_tags", "triggers": ["<a"], "tags": TAGS[:1]}, "!"),
     *({"type": "dispatch", "rules": [["<a>", NULL], ["<b>", const("!")]], "loop": loop} for loop in (False, True)),
-    {"type": "sequence", "elements": [ANY, NULL]},
     {"type": "sequence", "elements": [{"type": "regex", "pattern": "[a-z!]*"}, const("null!")]},
     {"type": "plus", "content": {"type": "or", "elements": [NULL, const("!"), const("!<a>")]}},
     {"type": "repeat", "min": 1, "max": 2, "content": {"type": "sequence", "elements": [NULL, const("!")]}},
@@ -101,6 +100,11 @@ def test_a_structural_tag_has_the_same_texts(playground, format):
     assert assert_same_language(
         playground, from_structural_tag(whole, None), theirs, ["<a>", "<b>", "</>", "null", "!"], 5
     )
+
+
+def test_free_text_without_a_marker_ends_where_the_document_begins(playground):
+    spec = from_structural_tag({"format": {"type": "sequence", "elements": [ANY, NULL]}}, None)
+    assert [playground.accepts(spec, text) for text in (b"so: null", b"null", b"so: ")] == [True, True, False]
 
 
 def test_a_structural_tag_may_dispatch_on_tokens(playground):

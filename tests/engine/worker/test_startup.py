@@ -1,4 +1,7 @@
 import logging
+import os
+import subprocess
+import sys
 
 import pytest
 
@@ -44,3 +47,21 @@ def test_auto_leaves_the_self_draft_out_when_memory_is_short(rig, caplog, monkey
     outputs = start(rig, caplog).run([rig.request()])["r"]
     assert not any("model" in output.drafted_by for output in outputs)
     assert "no self draft, as it needs" in caplog.text
+
+
+WITHOUT_GRAMMARS = """
+import sys
+from engine.config import Config
+from engine.resolve import resolve
+from engine.worker.startup import start_worker
+plan = resolve(Config(sys.argv[1]))
+for grammars in False, True:
+    start_worker(plan, grammars=grammars)
+    print(sorted({"llguidance", "xgrammar"} & sys.modules.keys()))
+"""
+
+
+def test_a_worker_imports_only_the_grammar_library_that_it_needs(rig):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    said = subprocess.check_output([sys.executable, "-c", WITHOUT_GRAMMARS, rig.folder], env=environment, text=True)
+    assert said.splitlines() == ["[]", "['llguidance']"]
