@@ -30,7 +30,7 @@ class GrammarCompiler:
         memory_bytes: int = 2 << 30,
         cache_bytes: int = 256 << 20,
         concurrency: int = 4,
-        idle_seconds: float = 60.0,
+        idle_seconds: float = 30.0,
     ) -> None:
         self._setup = Setup(tuple(vocabulary.token_bytes), vocabulary.special_ids, Limits(seconds, memory_bytes))
         self._on_compiled = on_compiled

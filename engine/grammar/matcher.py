@@ -123,6 +123,7 @@ class Matcher:
         self._read: list[int] = []  # the tokens that the parser has taken; it follows only when it is needed
         self._agreed = 0  # so many of them are known to be committed
         self._dear = False
+        self._held = False  # a sampled token waits, so drafts must not keep the thread from it
         self._parser: Parser | None = None
         self._loaded: _Loaded
         # While a job runs, it alone touches the parser.
@@ -174,12 +175,14 @@ class Matcher:
             if not self._is_legal(token):
                 raise ValueError(f"the grammar does not allow token {token} here")
             self._start(self._judge if self._dear else self._try, token)
+        self._held = True
         return False
 
     def commit(self, token: int) -> None:
         """Advance for good by a legal token that is not end-of-sequence. It waits unless the token is prepared."""
         self.prepare(token, threading.TIMEOUT_MAX / 2)
         del self._trail[0]
+        self._held = False
         self._committed.append(token)
         self._ends += self._trail[0].ends
 
@@ -211,6 +214,11 @@ class Matcher:
             self.ready(DRAFT_SECONDS)
         return state.forced.decode(errors="ignore")
 
+    @property
+    def _is_unbounded(self) -> bool:
+        """Whether a token may take longer than a step can wait."""
+        return self._dear or self._loaded.source.may_be_ambiguous
+
     def _is_known(self, token: int) -> bool:
         return self._depth + 1 < len(self._trail) and self._trail[self._depth + 1].token == token
 
@@ -220,12 +228,12 @@ class Matcher:
 
     def _may_draft(self) -> bool:
         spent = sum(state.seconds for state in self._trail[: self._depth + 1])
-        return self._job is None and not self._dear and spent < DRAFT_SECONDS
+        return self._job is None and not (self._dear or self._held) and spent < DRAFT_SECONDS
 
     def _start(self, work: Callable[..., list[_State]], argument: object) -> None:
         """`work` gets the states up to the top of the stack, and returns those that follow."""
         states = self._trail[: self._depth + 1]
-        if self._dear or self._loaded.source.may_be_ambiguous or states[-1].seconds > _SLOW_SECONDS:
+        if self._is_unbounded or states[-1].seconds > _SLOW_SECONDS:
             self._job, self._job_depth = self._thread.submit(work, states, argument), len(states)
         else:
             self._trail[len(states) :] = work(states, argument)
@@ -295,7 +303,7 @@ class Matcher:
         kept = next((index for index in range(shared) if wanted[index] != taken[index]), shared)
         self._parser.rollback(len(taken) - kept)
         for token in wanted[kept:]:
-            self._parser.consume(token)
+            self._parser.consume(token, self._is_unbounded)
         self._read[self._agreed :] = wanted
         self._agreed = len(self._committed)
         return self._parser
@@ -313,7 +321,7 @@ class Matcher:
             taken += parser.consume_bytes(bytes([byte])) if taken == len(ends) else 0
             ends.append(taken > len(ends) and parser.complete)
         parser.rollback(taken)
-        parser.consume(token)
+        parser.consume(token, self._is_unbounded)
         state = self._observe(parser, token)
         state.ends = bytes([*ends, state.complete]) if text else b""
         state.seconds = time.thread_time() - started

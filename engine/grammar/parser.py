@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import llguidance
@@ -115,9 +116,14 @@ class Parser:
         next_bytes = int.from_bytes(bits[4 * self._tokens.words :], "little") & ((1 << _BYTE_TOKENS) - 1)
         return np.frombuffer(bits, np.int32, self._tokens.words), next_bytes
 
-    def consume(self, token: int) -> None:
-        if not self._inner.consume_token(token):
-            self._check()
+    def consume(self, token: int, in_background: bool = False) -> None:
+        """llguidance keeps the interpreter's lock for one matcher and frees it for a batch, so it gets a second."""
+        if in_background:
+            executor, idle = self._batch
+            executor.consume_token_par([(self._inner, token), (idle, token)])
+        else:
+            self._inner.consume_token(token)
+        self._check()
 
     def consume_bytes(self, data: bytes) -> int:
         """Takes as many as are legal, each as one token, and returns their number."""
@@ -128,6 +134,11 @@ class Parser:
     def rollback(self, count: int) -> None:
         if count and not self._inner.rollback(count):
             self._check()
+
+    @cached_property
+    def _batch(self) -> tuple[llguidance.LLExecutor, llguidance.LLMatcher]:
+        """The matcher has no grammar, and so refuses every token at once."""
+        return llguidance.LLExecutor(1), llguidance.LLMatcher(self._tokens.tokenizer, "start: none", log_level=0)
 
     def _check(self) -> None:
         if self._inner.is_error():

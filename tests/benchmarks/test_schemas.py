@@ -8,7 +8,7 @@ from test_support.models import write_tiny_model
 PAIR = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "string", "format": "time"}}}
 CASES = [
     (PAIR, [{"a": 1}, {"a": 1.0}, {"b": "10:00:00Z", "a": 1}, {"a": 1, "c": 2}, {"b": "23:59:60Z"}], [{"a": "1"}]),
-    ({"type": "array", "uniqueItems": True}, [[1, 2]], [[1, 1]]),
+    ({"type": "array", "items": {"type": "integer"}, "uniqueItems": True}, [[1, 2]], [[1, 1]]),
 ]
 
 

@@ -13,7 +13,7 @@ from test_support.engine import Answer, Scripted, accepted, drafted
 
 AMBIGUOUS = from_ebnf("root ::= root root | [a-z]", "grammar")
 NESTED = from_ebnf('root ::= "(" root ")" [0-9]{3} | "(((" [a-z]{9}', "grammar")
-WORDS = from_regex(r"[0-9]{6}(\w+ ){0,30}[a-z ]{0,90}\.{9}", "regex")
+WORDS = from_regex("[0-9]{8}[a-z ]{0,60}[aeio][a-z ]{0,60}[tsn][a-z ]{200}", "regex")
 
 
 class Stepped(Executor):
@@ -79,7 +79,7 @@ def test_a_dear_grammar_gets_no_more_drafts_and_the_same_answer(rig, monkeypatch
 @pytest.mark.parametrize("model", [None, "small", "eagle"])
 def test_others_get_a_token_in_every_step_while_a_grammar_is_busy(rig, fresh_matchers, spec, model):
     slow = rig.request(id="slow", spec=spec, max_tokens=12)
-    other = rig.request(max_tokens=200, ignore_eos=True, max_draft_tokens=0)
+    other = rig.request("Another prompt", max_tokens=200, ignore_eos=True, max_draft_tokens=0)
     expected = {request.id: rig.plain(request) for request in (slow, other)}
     thread, rng = Stepped(), random.Random(0)
     fresh_matchers(lambda: thread)
@@ -90,7 +90,7 @@ def test_others_get_a_token_in_every_step_while_a_grammar_is_busy(rig, fresh_mat
             outputs[output.request_id].append(output)
         assert len(Answer.of(outputs["r"]).tokens) == number + 1
         if number < 30:  # for more steps than its answer has tokens
-            assert not Answer.of(outputs["slow"]).tokens
+            assert not any(output.tokens for output in outputs["slow"])
         elif rng.random() < 0.5:
             thread.work()
     assert {name: Answer.of(each) for name, each in outputs.items()} == expected
