@@ -57,6 +57,13 @@ class Metrics(Reply):
     speculative_decoding: Speculation
 
 
+class Unenforced(Reply):
+    param: str | None = Field(description="The request field that holds the schema.")
+    keyword: str
+    path: str = Field(description="A JSON pointer to the keyword's place in the schema.")
+    reason: str
+
+
 class Generated(Reply):
     id: str
     created: int
@@ -64,6 +71,7 @@ class Generated(Reply):
     usage: Usage
     metrics: Metrics
     reproducible: bool = Field(True, description="False, and only then present, after a failover to other arithmetic.")
+    unenforced: list[Unenforced] | None = Field(None, description="What a schema that is not strict went without.")
 
 
 class Choice(Reply):
