@@ -128,7 +128,7 @@ class ForwardPass:
         kernels = self.kernels
         kernels.rms_norm(x.hidden, layer.mlp_norm, self._own_spec.rms_eps, x.normed)
         kernels.linear(x.normed, layer.gate_up, x.gate_up)
-        kernels.swiglu(x.gate_up, x.gated)
+        kernels.glu(*x.gate_up.chunk(2, dim=1), x.gated)
 
     def _add(self, source: Tensor, matrix: Matrix, x: Activations) -> Iterator[Stage]:
         """Project `source` onto the residual stream. Each rank has some of its columns."""

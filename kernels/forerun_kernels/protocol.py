@@ -10,7 +10,7 @@ forward pass can be captured once and replayed.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -45,6 +45,22 @@ class Quantized:
         return self.codes.shape[1] if self.order is None else int(self.order.max()) + 1
 
 
+@dataclass(frozen=True)
+class Minifloats:
+    """A weight matrix as `value(codes) * scales * row_scales`, with a scale per group of inputs.
+
+    codes: uint8 [outputs, inputs], each the bits of a finite float: E4M3 (`torch.float8_e4m3fn`) or E2M1.
+    scales: [outputs, ceil(inputs / group_size)]; float32 with 8 bits, and bfloat16 with 4.
+    row_scales: float32 [outputs].
+    """
+
+    codes: Tensor
+    scales: Tensor
+    row_scales: Tensor
+    bits: int  # 8 for E4M3, or 4 for E2M1
+    group_size: int  # a multiple of 32 with 8 bits, and 16 or 32 with 4
+
+
 class Matrix(Protocol):
     """A weight matrix and its bias, in a back end's own layout."""
 
@@ -69,6 +85,67 @@ class Rows(NamedTuple):
     positions: Tensor
     sequences: Tensor
     block_tables: Tensor
+
+
+class Runs(NamedTuple):
+    """Which rows continue which recurrent states. States lie in numbered slots.
+
+    table: int32 [runs, 3], contiguous: a run's first row, its number of rows, and the slot of the state that it starts
+        from, or -1 to start from zeros. A run may be empty, and a row that is in no run is left alone.
+    saves: int32 [rows, 2], contiguous: slots that get the state as it is after this row, or -1.
+
+    A run may save to the slot that it started from, and goes on past a save without changing that slot again. It never
+    saves to a slot that another run reads or writes. Cutting a run in two at a save changes no bit.
+    """
+
+    table: Tensor
+    saves: Tensor
+
+
+class Activation(NamedTuple):
+    """How a gate `g` multiplies a value `u`.
+
+    silu: g * sigmoid(g) * u.
+    gelu: g * sigmoid(2 * sqrt(2 / pi) * (g + 0.044715 * g ** 3)) * u, which is the tanh approximation.
+    sigmoid: sigmoid(g) * u.
+    clamped: g * sigmoid(alpha * g) * (u + 1), once g is cut to at most `limit`, and u to within ±`limit`.
+    """
+
+    kind: Literal["silu", "gelu", "sigmoid", "clamped"] = "silu"
+    alpha: float = 1.0
+    limit: float = 0.0
+
+
+SILU = Activation()
+
+
+class Routing(NamedTuple):
+    """A row goes to the `top_k` experts with the largest router logits. Ties go to the lower expert.
+
+    Their weights are a softmax over those `top_k` logits if `renormalize`, and else over all the logits.
+    scales: float32 [experts], which multiply the weights afterwards.
+    """
+
+    top_k: int
+    renormalize: bool = True
+    scales: Tensor | None = None
+
+
+class DeltaInputs(NamedTuple):
+    """A key head serves `value_heads / key_heads` adjacent value heads.
+
+    queries, keys: [rows, key_heads * key_dim]. values: [rows, value_heads * value_dim].
+    decays, strengths: [rows, value_heads], as projected.
+    rates, decay_bias: float32 [value_heads].
+    """
+
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    decays: Tensor
+    strengths: Tensor
+    rates: Tensor
+    decay_bias: Tensor
 
 
 class MemoryUsage(NamedTuple):
@@ -128,7 +205,7 @@ class Kernels(Protocol[M, C]):
     def description(self) -> str:
         """For the start-up log, such as `cpu (avx512_bf16, 2 threads)`."""
 
-    def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> M:
+    def pack(self, weight: Tensor | Quantized | Minifloats, bias: Tensor | None = None) -> M:
         """Copy weight [outputs, inputs] (bfloat16, float16, float32 or quantized) and bias [outputs].
 
         A back end may round bfloat16 to 16-bit fixed point.
@@ -137,13 +214,20 @@ class Kernels(Protocol[M, C]):
     def quantize(self, matrix: M, bits: int, group_size: int) -> M:
         """Round an unquantized matrix to a copy in the format of `Quantized`, with the same bias."""
 
+    def group_experts(self, gate_ups: Sequence[M], downs: Sequence[M]) -> object:
+        """What `mix_experts` takes. It refers to the matrices, and copies no weights.
+
+        Expert e is gate_ups[e] [2 * width, hidden], gates first, and downs[e] [hidden, width]. The matrices of each
+        list agree in shape, format, group size and having a bias. None has a `Quantized.order`.
+        """
+
     def new_cache(self, blocks: int, block_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> C:
         """One layer's keys and values. Slots start as garbage, NaNs included."""
 
     def embed(self, table: M, tokens: Tensor, out: Tensor) -> None:
         """out [rows, inputs] = the rows of `table` at tokens (int32 [rows]).
 
-        A tied head is its own table. A table has no `Quantized.order`.
+        A tied head is its own table. A table has no `Quantized.order`, and is not of `Minifloats`.
         """
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
@@ -156,35 +240,83 @@ class Kernels(Protocol[M, C]):
         """out [rows, outputs] = x [rows, inputs] @ matrix.T + bias, or += with `add`.
 
         A back end may first round x: to the matrix's dtype, for a bfloat16 matrix to 16-bit fixed point, or for a
-        quantized one to bfloat16 or 8 bits a group.
+        quantized one to bfloat16 or 8 bits a group. For `Minifloats` it may do any of these.
         """
 
-    def rotate(self, x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
-        """Rotary embedding in place, pairing each head's two halves.
+    def rotate(self, x: Tensor, positions: Tensor, cos_sin: Tensor, head_dim: int = 0) -> None:
+        """Rotary embedding in place, on each head's first `turned` columns, whose two halves it pairs.
 
-        x: [rows, heads * head_dim]. positions: int32 [rows].
-        cos_sin: float32 [max positions, head_dim], cosines in the first half and sines in the second.
+        x: [rows, heads * head_dim], where a `head_dim` of 0 means `turned`. positions: int32 [rows].
+        cos_sin: float32 [max positions, turned], cosines in the first half and sines in the second.
         """
 
     def store(self, keys: Tensor, values: Tensor, cache: C, rows: Rows) -> None:
         """Round keys and values [rows, kv_heads * head_dim] to the cache's dtype, into their rows' slots."""
 
-    def attend(self, queries: Tensor, cache: C, rows: Rows, out: Tensor, window: int = 0) -> None:
-        """Causal attention, scaled by `head_dim ** -0.5`, over the cache up to each row's own position.
+    def attend(
+        self,
+        queries: Tensor,
+        cache: C,
+        rows: Rows,
+        out: Tensor,
+        window: int = 0,
+        scale: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> None:
+        """Causal attention, scaled by `head_dim ** -0.5` by default, over the cache up to each row's own position.
 
         queries, out: [rows, heads * head_dim]. A row sees its last `window` positions, its own included, or with 0
-        all of them. No other slot reaches its result.
+        all of them. No other slot reaches its result. A head has at most 512 columns.
+        sinks: float32 [heads], for each head one more score in the softmax, which is not scaled and has no value.
         A back end may round the queries and the softmax's weights to the cache's dtype.
         """
 
-    def swiglu(self, gate_up: Tensor, out: Tensor) -> None:
-        """out [rows, width] = silu(gate) * up, where gate_up is [rows, 2 * width], gates first."""
+    def glu(self, gate: Tensor, up: Tensor, out: Tensor, activation: Activation = SILU) -> None:
+        """out [rows, width] = `activation` of gate [rows, width or 1] and up [rows, width]. `out` may be `up`."""
+
+    def mix_experts(
+        self, x: Tensor, logits: Tensor, routing: Routing, experts: object, activation: Activation, out: Tensor
+    ) -> None:
+        """out [rows, hidden] = the weighted sum of each row's experts, each a `linear`, a `glu` and a `linear`.
+
+        x: [rows, hidden], which is not `out`. logits: [rows, experts].
+        No row is dropped, and a row's experts are added in an order that its own logits decide. A row whose logits are
+        not finite still goes to `top_k` experts that exist.
+        """
+
+    def convolve(self, x: Tensor, weight: Tensor, states: Tensor, runs: Runs, out: Tensor) -> None:
+        """out [rows, width] = silu of a causal convolution of each column of x, which is not `out`, along each run.
+
+        weight: float32 [taps, width], whose last tap multiplies the row itself. There are 2 to 8 taps.
+        states: float32 [slots, taps - 1, width], contiguous: the latest rows of x, oldest first.
+        """
+
+    def delta_rule(self, x: DeltaInputs, states: Tensor, runs: Runs, out: Tensor | None) -> None:
+        """The gated delta rule, row by row along each run, in float32. For each value head, with its state S:
+
+            q, k = its key head's, each divided by sqrt(its squared length + 1e-6)
+            S *= exp(-rate * softplus(decay + decay_bias))
+            S += outer(k, (value - k @ S) * sigmoid(strength))
+            out = q @ S / sqrt(key_dim)
+
+        states: float32 [slots, value_heads, key_dim, value_dim], contiguous. Neither dimension is above 256.
+        out: shaped like the values, or None to advance the states alone, to the same bits.
+        """
+
+    def scale(self, x: Tensor, factor: float, out: Tensor, add: bool = False) -> None:
+        """out [rows, width] = x * factor, or += with `add`. `out` may be `x`."""
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        """x = cap * tanh(x / cap), in place."""
 
     def take_rows(self, x: Tensor, index: Tensor, out: Tensor) -> None:
         """out [n, width] = x[index], for index int32 [n]."""
 
+    def put_rows(self, x: Tensor, index: Tensor, out: Tensor) -> None:
+        """out[index] = x [n, width], for index int32 [n], but for the rows whose index is -1."""
+
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
-        """Return a cheaper equivalent of `launch`, which calls only the kernels from `embed` to `take_rows`.
+        """Return a cheaper equivalent of `launch`, which calls only the kernels from `embed` to `put_rows`.
 
         Each call of the result works on what the same buffers hold by then. Capturing may or may not run
         the kernels, so `launch` must be safe to repeat.

@@ -35,6 +35,19 @@ def log(x: Floats) -> Floats:
     return _one_by_one(math.log, x)
 
 
+def sigmoid(x: Floats) -> Floats:
+    decay = exp(-np.abs(x))
+    return np.where(x < 0, decay, 1) / (1 + decay)
+
+
+def softplus(x: Floats) -> Floats:
+    return np.maximum(x, 0) + _one_by_one(math.log1p, exp(-np.abs(x)))
+
+
+def tanh(x: Floats) -> Floats:
+    return _one_by_one(math.tanh, x)
+
+
 def softmax(scores: Floats) -> Floats:
     """Over the first axis."""
     weights = exp(scores - scores.max(axis=0))

@@ -1,16 +1,18 @@
 """The kernels, one row at a time wherever a sum is involved."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from forerun_kernels.host import HostPlatform
-from forerun_kernels.protocol import Quantized, Rows
-from forerun_kernels.reference.arithmetic import exp, softmax, total
+from forerun_kernels.protocol import SILU, Activation, Minifloats, Quantized, Routing, Rows
+from forerun_kernels.reference import recurrent
+from forerun_kernels.reference.arithmetic import sigmoid, softmax, tanh, total
 from forerun_kernels.reference.matrix import PlainMatrix, quantize
 from forerun_kernels.reference.sampler import sample_row
 from forerun_kernels.sampling import Sampled, SampleRow
@@ -29,13 +31,18 @@ class ReferenceKernels:
     device = torch.device("cpu")
     platform = HostPlatform()
     description = "reference (slow, for tests)"
+    convolve = staticmethod(recurrent.convolve)
+    delta_rule = staticmethod(recurrent.delta_rule)
 
-    def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> PlainMatrix:
-        weight = copy.deepcopy(weight) if isinstance(weight, Quantized) else weight.clone()
+    def pack(self, weight: Tensor | Quantized | Minifloats, bias: Tensor | None = None) -> PlainMatrix:
+        weight = weight.clone() if isinstance(weight, Tensor) else copy.deepcopy(weight)
         return PlainMatrix(weight, None if bias is None else bias.to(torch.float32, copy=True))
 
     def quantize(self, matrix: PlainMatrix, bits: int, group_size: int) -> PlainMatrix:
         return PlainMatrix(quantize(matrix.widened(), bits, group_size), matrix.bias)
+
+    def group_experts(self, gate_ups: Sequence[PlainMatrix], downs: Sequence[PlainMatrix]) -> object:
+        return tuple(zip(gate_ups, downs, strict=True))
 
     def new_cache(self, blocks: int, block_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> PlainCache:
         # NaN, so that reading a slot that was never written cannot pass unnoticed.
@@ -62,12 +69,12 @@ class ReferenceKernels:
                 product += matrix.bias.numpy()
             result[:] = result + product if add else product
 
-    def rotate(self, x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
+    def rotate(self, x: Tensor, positions: Tensor, cos_sin: Tensor, head_dim: int = 0) -> None:
         half = cos_sin.shape[1] // 2
         angles = cos_sin.numpy()[positions.numpy(), None]
         cos, sin = angles[..., :half], angles[..., half:]
-        heads = x.unflatten(1, (-1, 2 * half)).numpy()
-        first, second = heads[..., :half], heads[..., half:]
+        heads = x.unflatten(1, (-1, head_dim or 2 * half)).numpy()
+        first, second = heads[..., :half], heads[..., half : 2 * half]
         first[:], second[:] = first * cos - second * sin, second * cos + first * sin
 
     def store(self, keys: Tensor, values: Tensor, cache: PlainCache, rows: Rows) -> None:
@@ -76,7 +83,16 @@ class ReferenceKernels:
         for new, stored in zip((keys, values), cache, strict=True):
             stored[slots] = new.unflatten(1, stored.shape[2:]).to(stored.dtype)
 
-    def attend(self, queries: Tensor, cache: PlainCache, rows: Rows, out: Tensor, window: int = 0) -> None:
+    def attend(
+        self,
+        queries: Tensor,
+        cache: PlainCache,
+        rows: Rows,
+        out: Tensor,
+        window: int = 0,
+        scale: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> None:
         _, block_size, kv_heads, head_dim = cache.keys.shape
         grouped = queries.unflatten(1, (kv_heads, -1, head_dim)).numpy()
         for row, (position, sequence) in enumerate(zip(rows.positions.tolist(), rows.sequences.tolist(), strict=True)):
@@ -87,17 +103,54 @@ class ReferenceKernels:
                 stored.index_select(0, blocks).float().numpy().reshape(-1, kv_heads, 1, head_dim)[seen]
                 for stored in cache
             )
-            scores = total((keys * grouped[row]).transpose(3, 0, 1, 2)) * head_dim**-0.5
-            out.numpy()[row] = total(softmax(scores)[..., None] * values).ravel()
+            scores = total((keys * grouped[row]).transpose(3, 0, 1, 2)) * (scale or head_dim**-0.5)
+            if sinks is not None:
+                scores = np.concatenate([scores, sinks.numpy().reshape(1, kv_heads, -1)])
+            out.numpy()[row] = total(softmax(scores)[: len(values), ..., None] * values).ravel()
 
-    def swiglu(self, gate_up: Tensor, out: Tensor) -> None:
-        gate, up = (half.numpy() for half in gate_up.chunk(2, dim=1))
-        decay = exp(-np.abs(gate))
-        sigmoid = np.where(gate < 0, decay, 1) / (1 + decay)
-        out.numpy()[:] = gate * sigmoid * up
+    def glu(self, gate: Tensor, up: Tensor, out: Tensor, activation: Activation = SILU) -> None:
+        g, u = gate.numpy(), up.numpy()
+        match activation:
+            case "silu", _, _:
+                factor = g * sigmoid(g)
+            case "gelu", _, _:
+                factor = g * sigmoid(math.sqrt(8 / math.pi) * (g + 0.044715 * g * g * g))
+            case "sigmoid", _, _:
+                factor = sigmoid(g)
+            case "clamped", alpha, limit:
+                g, u = np.minimum(g, limit), np.clip(u, -limit, limit) + 1
+                factor = g * sigmoid(alpha * g)
+        out.numpy()[:] = factor * u
+
+    def mix_experts(
+        self, x: Tensor, logits: Tensor, routing: Routing, experts: Any, activation: Activation, out: Tensor
+    ) -> None:
+        for row, scores, result in zip(x[:, None], logits.numpy(), out[:, None], strict=True):
+            chosen = np.argsort(-scores, kind="stable")[: routing.top_k]
+            weights = softmax(scores[chosen]) if routing.renormalize else softmax(scores)[chosen]
+            if routing.scales is not None:
+                weights = weights * routing.scales.numpy()[chosen]
+            result.zero_()
+            for (gate_up, down), weight in zip(map(experts.__getitem__, chosen), weights, strict=True):
+                inner, part = row.new_empty(1, gate_up.outputs), torch.empty_like(row)
+                gate, up = inner.chunk(2, dim=1)
+                self.linear(row, gate_up, inner)
+                self.glu(gate, up, up, activation)
+                self.linear(up, down, part)
+                self.scale(part, weight, result, add=True)
+
+    def scale(self, x: Tensor, factor: float, out: Tensor, add: bool = False) -> None:
+        product = x.numpy() * factor
+        out.numpy()[:] = out.numpy() + product if add else product
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        x.numpy()[:] = cap * tanh(x.numpy() / cap)
 
     def take_rows(self, x: Tensor, index: Tensor, out: Tensor) -> None:
         out.copy_(x[index])
+
+    def put_rows(self, x: Tensor, index: Tensor, out: Tensor) -> None:
+        out[index[index >= 0]] = x[index >= 0]
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         return launch

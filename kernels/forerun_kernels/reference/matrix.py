@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from forerun_kernels.protocol import Quantized
+from forerun_kernels.protocol import Minifloats, Quantized
 
 _SMALLEST_SCALE = 2.0**-24  # float16's
+_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # by the three bits below the sign
 
 
 @dataclass(frozen=True)
 class PlainMatrix:
-    weight: Tensor | Quantized
+    weight: Tensor | Quantized | Minifloats
     bias: Tensor | None  # float32
 
     @property
@@ -22,7 +23,7 @@ class PlainMatrix:
 
     @property
     def inputs(self) -> int:
-        return self.weight.inputs if isinstance(self.weight, Quantized) else self.weight.shape[1]
+        return self.weight.inputs if isinstance(self.weight, Quantized) else self._parts[0].shape[1]
 
     @property
     def nbytes(self) -> int:
@@ -31,11 +32,13 @@ class PlainMatrix:
     @property
     def _parts(self) -> tuple[Tensor, ...]:
         weight = self.weight
+        if isinstance(weight, Minifloats):
+            return weight.codes, weight.scales, weight.row_scales
         return (weight.codes, weight.scales, weight.zeros) if isinstance(weight, Quantized) else (weight,)
 
     def widened(self) -> Tensor:
         """float32 [outputs, inputs]."""
-        return dequantize(self.weight) if isinstance(self.weight, Quantized) else self.weight.float()
+        return self.weight.float() if isinstance(self.weight, Tensor) else dequantize(self.weight)
 
 
 def quantize(weight: Tensor, bits: int, group_size: int) -> Quantized:
@@ -50,10 +53,19 @@ def quantize(weight: Tensor, bits: int, group_size: int) -> Quantized:
     return Quantized(codes.flatten(1)[:, :inputs].byte(), scales, zeros.byte(), bits, group_size)
 
 
-def dequantize(weight: Quantized) -> Tensor:
+def dequantize(weight: Quantized | Minifloats) -> Tensor:
     """float32 [outputs, inputs]."""
     group = torch.arange(weight.codes.shape[1]) // weight.group_size
+    if isinstance(weight, Minifloats):
+        return _values(weight) * weight.scales.float()[:, group] * weight.row_scales[:, None]
     columns = (weight.codes.float() - weight.zeros.float()[:, group]) * weight.scales.float()[:, group]
     if weight.order is None:
         return columns
     return torch.zeros(len(columns), weight.inputs).index_add_(1, weight.order.long(), columns)
+
+
+def _values(weight: Minifloats) -> Tensor:
+    if weight.bits == 8:
+        return weight.codes.view(torch.float8_e4m3fn).float()
+    sizes = torch.tensor(_E2M1)
+    return torch.cat([sizes, -sizes])[weight.codes.long()]

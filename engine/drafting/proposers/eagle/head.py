@@ -77,7 +77,7 @@ class EagleHead:
         kernels.linear(x.attended, weights.output, stream, add=True)
         kernels.rms_norm(stream, weights.mlp_norm, layer.rms_eps, x.normed)
         kernels.linear(x.normed, weights.gate_up, x.gate_up)
-        kernels.swiglu(x.gate_up, x.gated)
+        kernels.glu(*x.gate_up.chunk(2, dim=1), x.gated)
         kernels.linear(x.gated, weights.down, stream, add=True)
         return self._final_norm(stream) if self._spec.norm_output else stream.clone()
 
