@@ -16,9 +16,9 @@ from engine.model.decoder import Decoder
 from engine.model.weights import Weights, load_weights, megabytes
 from engine.plan import Plan
 from engine.protocol import Capacity, Grammar
+from engine.ranks.fingerprint import replica_fingerprint
 from engine.ranks.peers import Peers
 from engine.ranks.rank import Rank
-from engine.text.tokenizer import load_tokenizer
 from engine.vocabulary import Vocabulary
 from engine.worker import gpu_memory
 from engine.worker.generation import Language
@@ -49,9 +49,10 @@ def start_worker(plan: Plan, threads: int | None = None, peers: Peers | None = N
     Without `grammars` it needs none of their libraries, as on a machine that only checks the kernels.
     """
     with _started(plan, peers or Peers(), threads) as rank:
-        vocabulary = Vocabulary.from_tokenizer(load_tokenizer(plan.config))
+        vocabulary = Vocabulary.from_tokenizer(plan.tokenizer)
         loaded = _load(plan, rank)
         target, model = _models(plan, rank, loaded)
+        fingerprint = replica_fingerprint(plan, rank)
 
     config = plan.config
     proposers = free_proposers(plan, vocabulary)
@@ -65,6 +66,7 @@ def start_worker(plan: Plan, threads: int | None = None, peers: Peers | None = N
         token_budget=loaded.token_budget,
         first_lookahead=speculation.first_lookahead,
         prefix_caching=config.enable_prefix_caching,
+        fingerprint=fingerprint,
     )
     vocab = min(len(vocabulary.token_bytes), plan.target.vocab)
     language = Language(vocabulary, vocab, frozenset(plan.eos_ids), plan.max_model_len)
@@ -76,6 +78,7 @@ def start_follower(plan: Plan, peers: Peers, threads: int | None = None) -> Rank
     """A rank other than 0, ready to `follow`."""
     with _started(plan, peers, threads) as rank:
         _models(plan, rank, _load(plan, rank))
+        replica_fingerprint(plan, rank)
     return rank
 
 

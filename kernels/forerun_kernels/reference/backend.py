@@ -31,6 +31,7 @@ class ReferenceKernels:
     device = torch.device("cpu")
     platform = HostPlatform()
     description = "reference (slow, for tests)"
+    arithmetic = f"torch's {torch.backends.cpu.get_cpu_capability()}"
     convolve = staticmethod(recurrent.convolve)
     delta_rule = staticmethod(recurrent.delta_rule)
 
