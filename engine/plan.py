@@ -51,6 +51,10 @@ class Plan:
         return (self.target, self.draft.model) if self.draft and self.draft.model else (self.target,)
 
     @property
+    def has_experts(self) -> bool:
+        return any(model.has_experts for model in self.models)
+
+    @property
     def draft_max_len(self) -> int:
         """The draft model rests in longer contexts."""
         return min(self.max_model_len, self.config.speculative_config.max_model_len or self.max_model_len)

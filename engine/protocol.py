@@ -79,6 +79,7 @@ class Capacity:
     first_lookahead: int  # slots for drafts until a request's first `Output` says otherwise
     prefix_caching: bool
     fingerprint: ReplicaFingerprint = field(default_factory=ReplicaFingerprint)
+    snapshots: int | None = None  # of a recurrent state, for the prefix cache; None if the model has no such state
 
 
 class Start(NamedTuple):
@@ -89,6 +90,9 @@ class Start(NamedTuple):
 
     request_id: str
     cached_blocks: tuple[int, ...]
+    seat: int = 0  # below `max_sequences`, and no other running request's
+    snapshot: int | None = None  # the recurrent state at the end of the cached blocks
+    new_snapshots: tuple[tuple[int, int], ...] = ()  # in order: a number of tokens, and where the state after them goes
 
 
 class Grant(NamedTuple):

@@ -12,7 +12,7 @@ from engine.checkpoint.spec import ModelSpec
 from engine.config import Config
 from engine.drafting.planning import check_speculation, plan_draft
 from engine.errors import StartupError
-from engine.model.cache import count_blocks
+from engine.model.cache import asked_blocks, count_blocks, within
 from engine.model.shard import Shard, check_heads
 from engine.plan import Plan
 from engine.text.tokenizer import load_tokenizer
@@ -43,6 +43,8 @@ def resolve(config: Config) -> Plan:
     )
     plan = replace(plan, draft=plan_draft(plan))
     for shard in Shard(0, config.tensor_parallel_size).peers:
+        if asked := asked_blocks(plan, shard):
+            plan = within(plan, asked[0])
         count_blocks(plan, None, shard)  # refuses a cache that the flags make too small
     return plan
 

@@ -44,11 +44,7 @@ def tiny_tokenizer():
     return tokenizer
 
 
-def write_tiny_model(folder, family="llama", *, seed=0, dtype="float32", chat_template=CHATML, shards=1, **overrides):
-    """Write a checkpoint that transformers can load too. `overrides` are keys of config.json.
-
-    A `vocab_size` above the tokenizer's pads the embedding. `chat_template=None` leaves the template out.
-    """
+def write_tokenizer(folder, chat_template=CHATML):
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer = tiny_tokenizer()
@@ -62,7 +58,15 @@ def write_tiny_model(folder, family="llama", *, seed=0, dtype="float32", chat_te
     if chat_template is not None:
         tokenizer_config["chat_template"] = chat_template
     (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))
+    return tokenizer
 
+
+def write_tiny_model(folder, family="llama", *, seed=0, dtype="float32", chat_template=CHATML, shards=1, **overrides):
+    """Write a checkpoint that transformers can load too. `overrides` are keys of config.json.
+
+    A `vocab_size` above the tokenizer's pads the embedding. `chat_template=None` leaves the template out.
+    """
+    folder, tokenizer = Path(folder), write_tokenizer(folder, chat_template)
     config = {
         "architectures": [f"{family.capitalize()}ForCausalLM"],
         "model_type": family,

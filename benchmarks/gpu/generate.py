@@ -13,25 +13,14 @@ from benchmarks.gpu.workload import Case, Workload, wait_for
 
 
 def time_steps(workload: Workload, device: torch.device) -> list[float]:
-    spec = workload.spec
-    config = transformers.AutoConfig.for_model(
-        "qwen2",
-        vocab_size=spec.vocab,
-        hidden_size=spec.hidden,
-        intermediate_size=spec.intermediate,
-        num_hidden_layers=spec.layers,
-        num_attention_heads=spec.heads,
-        num_key_value_heads=spec.kv_heads,
-        head_dim=spec.head_dim,
-        max_position_embeddings=spec.max_positions,
-    )
+    config = transformers.AutoConfig.for_model(**workload.shape.config)
     with device:
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, spec.dtype)).eval()
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, workload.shape.dtype)).eval()
     return [_time_step(workload, model, case) for case in workload.cases]
 
 
 def _time_step(workload: Workload, model: Any, case: Case) -> float:
-    prompts = torch.randint(workload.spec.vocab, (case.sequences, case.context or case.rows), device=model.device)
+    prompts = torch.randint(workload.shape.vocab, (case.sequences, case.context or case.rows), device=model.device)
     stamps: list[float] = []
 
     def stamp(tokens: Tensor, scores: Tensor) -> Tensor:

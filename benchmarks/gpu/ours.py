@@ -15,7 +15,8 @@ from forerun_kernels.sampling import NO_TOKEN, SampleRow, SampleRule
 
 
 def time_steps(workload: Workload, kernels: Kernels[Any, Any]) -> list[float]:
-    spec, config = workload.spec, Config(workload.spec.source, load_format="dummy")
+    spec = workload.shape.spec
+    config = Config(spec.source, load_format="dummy")
 
     def tables(case: Case) -> Any:
         return np.arange(case.sequences * -(-case.length // config.block_size)).reshape(case.sequences, -1)

@@ -4,35 +4,35 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
 
-from benchmarks.gpu.workload import Case, Workload
-from engine.checkpoint.spec import ModelSpec
+from benchmarks.gpu.workload import Case, Shape, Workload
 from engine.model.rotary import rotary_table
 from forerun_kernels.gpu.backend import record_graph
 
 
 def time_steps(workload: Workload, device: torch.device) -> list[float]:
-    model = _Model(workload.spec, device)
+    model = _Model(workload.shape, device)
     return [_time_step(workload, model, case) for case in workload.cases]
 
 
 class _Model:
-    def __init__(self, spec: ModelSpec, device: torch.device) -> None:
-        self.spec, self.device = spec, device
-        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        shapes = (
-            (queries + 2 * keys, spec.hidden),
-            (spec.hidden, queries),
-            (2 * spec.intermediate, spec.hidden),
-            (spec.hidden, spec.intermediate),
+    def __init__(self, shape: Shape, device: torch.device) -> None:
+        self.shape, self.device = shape, device
+        queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+        sizes = (
+            (queries + 2 * keys, shape.hidden),
+            (shape.hidden, queries),
+            (2 * shape.intermediate, shape.hidden),
+            (shape.hidden, shape.intermediate),
         )
-        self._layers = [[self.random(*shape) for shape in shapes] for _ in range(spec.layers)]
-        self._embedding, self._head = (self.random(spec.vocab, spec.hidden) for _ in range(2))
+        self._layers = [[self.random(*size) for size in sizes] for _ in range(shape.layers)]
+        self._embedding, self._head = (self.random(shape.vocab, shape.hidden) for _ in range(2))
         self._bias = self.random(queries + 2 * keys)
         self._gain = torch.ones_like(self._head[0])
-        self._cos_sin = rotary_table(spec.rope_frequencies, spec.max_positions).to(self._head)
+        frequencies = [1e4 ** (-column / shape.head_dim) for column in range(0, shape.head_dim, 2)]
+        self._cos_sin = rotary_table(frequencies, shape.max_positions).to(self._head)
 
-    def random(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=getattr(torch, self.spec.dtype), device=self.device).normal_(
+    def random(self, *size: int) -> Tensor:
+        return torch.empty(size, dtype=getattr(torch, self.shape.dtype), device=self.device).normal_(
             std=shape[-1] ** -0.5
         )
 
@@ -46,24 +46,24 @@ class _Model:
         return linear(self._norm(x[:, -1]), self._head).argmax(-1)
 
     def _norm(self, x: Tensor) -> Tensor:
-        return rms_norm(x, [self.spec.hidden], self._gain, self.spec.rms_eps)
+        return rms_norm(x, [self.shape.hidden], self._gain, 1e-6)
 
     def _attend(self, qkv: Tensor, cache: Tensor) -> Tensor:
-        spec, rows, length = self.spec, qkv.shape[1], cache.shape[-2]
-        heads = qkv.unflatten(2, (-1, spec.head_dim)).transpose(1, 2)
+        shape, rows, length = self.shape, qkv.shape[1], cache.shape[-2]
+        heads = qkv.unflatten(2, (-1, shape.head_dim)).transpose(1, 2)
         cos, sin = self._cos_sin[length - rows : length].chunk(2, dim=-1)
-        first, second = heads[:, : -spec.kv_heads].chunk(2, dim=-1)
+        first, second = heads[:, : -shape.kv_heads].chunk(2, dim=-1)
         turned = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
         keys, values = cache
-        keys[:, :, -rows:], values[:, :, -rows:] = turned[:, spec.heads :], heads[:, -spec.kv_heads :]
-        out = scaled_dot_product_attention(turned[:, : spec.heads], keys, values, is_causal=rows > 1, enable_gqa=True)
+        keys[:, :, -rows:], values[:, :, -rows:] = turned[:, shape.heads :], heads[:, -shape.kv_heads :]
+        out = scaled_dot_product_attention(turned[:, : shape.heads], keys, values, is_causal=rows > 1, enable_gqa=True)
         return out.transpose(1, 2).flatten(2)
 
 
 def _time_step(workload: Workload, model: _Model, case: Case) -> float:
-    spec, device = model.spec, model.device
-    tokens = torch.randint(spec.vocab, (case.sequences, case.rows), device=device)
-    caches = model.random(spec.layers, 2, case.sequences, spec.kv_heads, case.length, spec.head_dim)
+    shape, device = model.shape, model.device
+    tokens = torch.randint(shape.vocab, (case.sequences, case.rows), device=device)
+    caches = model.random(shape.layers, 2, case.sequences, shape.kv_heads, case.length, shape.head_dim)
     chosen = tokens.new_empty(case.sequences)
 
     def launch() -> None:

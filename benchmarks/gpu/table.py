@@ -62,7 +62,7 @@ def _bandwidth(workload: Workload, device: torch.device) -> float:
 
 
 def _streamed_bytes(workload: Workload) -> list[int]:
-    spec = workload.spec
-    layer = spec.hidden * (2 * (spec.heads + spec.kv_heads) * spec.head_dim + 3 * spec.intermediate)
-    weights = (spec.layers * layer + spec.vocab * spec.hidden) * getattr(torch, spec.dtype).itemsize
-    return [weights + block_bytes(spec, case.sequences * case.length) for case in workload.cases]
+    shape = workload.shape
+    layer = shape.hidden * (2 * (shape.heads + shape.kv_heads) * shape.head_dim + 3 * shape.intermediate)
+    weights = (shape.layers * layer + shape.vocab * shape.hidden) * getattr(torch, shape.dtype).itemsize
+    return [weights + block_bytes(shape.spec, case.sequences * case.length) for case in workload.cases]

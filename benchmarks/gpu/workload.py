@@ -3,12 +3,46 @@
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from engine.checkpoint.config_json import join_settings, model_spec
+from engine.checkpoint.files import ModelFiles
 from engine.checkpoint.spec import ModelSpec
+
+
+class Shape(NamedTuple):
+    """Of a Qwen2 model."""
+
+    layers: int
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab: int
+    max_positions: int = 32_768
+    dtype: str = "bfloat16"
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return {
+            "model_type": "qwen2",
+            "vocab_size": self.vocab,
+            "hidden_size": self.hidden,
+            "intermediate_size": self.intermediate,
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "head_dim": self.head_dim,
+            "max_position_embeddings": self.max_positions,
+        }
+
+    @property
+    def spec(self) -> ModelSpec:
+        files = ModelFiles("random weights", None, None)
+        return model_spec(files, join_settings(files.source, self.config, {}), self.dtype)
 
 
 class Case(NamedTuple):
@@ -31,7 +65,7 @@ class Case(NamedTuple):
 
 class Workload(NamedTuple):
     title: str
-    spec: ModelSpec
+    shape: Shape
     cases: tuple[Case, ...]
     repeats: int
     copy_bytes: int  # far more than the device's caches hold
@@ -46,24 +80,7 @@ class Workload(NamedTuple):
         return statistics.median(times[1:])
 
 
-_QWEN_7B = ModelSpec(
-    source="random weights",
-    revision=None,
-    dtype="bfloat16",
-    layers=28,
-    hidden=3584,
-    intermediate=18944,
-    heads=28,
-    kv_heads=4,
-    head_dim=128,
-    vocab=152_064,
-    max_positions=32_768,
-    rms_eps=1e-6,
-    rope_frequencies=tuple(1e6 ** (-pair / 64) for pair in range(64)),
-    tied_embeddings=False,
-    attention_bias=True,
-    mlp_bias=False,
-)
+_QWEN_7B = Shape(layers=28, hidden=3584, intermediate=18944, heads=28, kv_heads=4, head_dim=128, vocab=152_064)
 FULL = Workload(
     "Random weights of Qwen2.5-7B's shape, in bfloat16",
     _QWEN_7B,
@@ -73,7 +90,7 @@ FULL = Workload(
 )
 REHEARSAL = Workload(
     "A rehearsal on the CPU, whose figures mean nothing",
-    replace(_QWEN_7B, layers=1, hidden=128, intermediate=64, heads=2, kv_heads=1, vocab=100),
+    Shape(layers=1, hidden=128, intermediate=64, heads=2, kv_heads=1, head_dim=128, vocab=100),
     (Case(2, 5), Case(1, 0, 3)),
     repeats=1,
     copy_bytes=1 << 20,

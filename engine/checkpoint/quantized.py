@@ -89,8 +89,7 @@ def stack(parts: Sequence[Quantized]) -> Quantized:
     return replace(first, codes=codes, scales=scales, zeros=zeros)
 
 
-def take_outputs(weight: Quantized, start: int, end: int) -> Quantized:
-    rows = slice(start, end)
+def take_outputs(weight: Quantized, rows: slice | Tensor) -> Quantized:
     return replace(weight, codes=weight.codes[rows], scales=weight.scales[rows], zeros=weight.zeros[rows])
 
 

@@ -2,56 +2,76 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from engine.checkpoint.layers import Rope
 from engine.errors import StartupError
 
 Parameters = Mapping[str, Any]
 
 DEFAULT_THETA = 10_000.0
+FULL, SLIDING = "full_attention", "sliding_attention"
 SCALING_KEYS = ("rope_scaling", "rope_parameters")
 _ORIGINAL = "original_max_position_embeddings"
-ROPE_KEYS = (*SCALING_KEYS, "rope_theta", _ORIGINAL)
+_PARTIAL = "partial_rotary_factor"
+_LOCAL_THETA = "rope_local_base_freq"
+ROPE_KEYS = (*SCALING_KEYS, "rope_theta", _ORIGINAL, _PARTIAL, _LOCAL_THETA)
+# The sections share a head among an image's axes. A text's positions are the same on all of them.
+_COMMON_KEYS = ("type", "rope_type", "rope_theta", _ORIGINAL, _PARTIAL, "mrope_section", "mrope_interleaved")
 
 
-class Rope(NamedTuple):
-    frequencies: tuple[float, ...]
-    max_positions: int
-    scale: float = 1.0
-
-
-def rope_parameters(stored: Parameters, overrides: Parameters) -> dict[str, Any]:
+def rope_parameters(*sources: Parameters, layer_type: str = FULL) -> dict[str, Any]:
     """Join config.json's old spelling (`rope_theta`, `rope_scaling`) and its new one (`rope_parameters`).
 
-    An override in either spelling wins over the checkpoint in either, and a new scaling keeps the old theta.
+    A later source in either spelling wins over an earlier one in either, and a new scaling keeps the old theta. The
+    last source is the user's. `layer_type` is for families whose sliding layers have a rotation of their own.
     """
     scaling: Parameters = {}
     kept = {"rope_theta": DEFAULT_THETA}
-    for source in stored, overrides:
-        given = source.get("rope_scaling") or source.get("rope_parameters") or {}
-        if not isinstance(given, Mapping):
-            raise StartupError(f"The RoPE scaling must be a JSON object, not {given!r}.")
+    for source in (_of_layer_type(source, layer_type) for source in sources):
+        given = _given(source)
         if any(key in source for key in SCALING_KEYS):
             scaling = given
-        # As in transformers, the inner theta wins, and the outer original context.
-        for key, place in ("rope_theta", source), ("rope_theta", given), (_ORIGINAL, source):
+        # As in transformers, the inner theta and share win, and the outer original context.
+        inner_wins = ((key, place) for key in ("rope_theta", _PARTIAL) for place in (source, given))
+        for key, place in *inner_wins, (_ORIGINAL, source):
             if place.get(key) is not None:
                 kept[key] = place[key]
     kind = _kind(scaling)
     # Checkpoints carry leftovers of their training, but a key that the user typed must count.
-    if unread := sorted(set(given) - {"type", "rope_type", "rope_theta", _ORIGINAL, *SCALINGS[kind].keys}):
+    if unread := sorted(set(given) - {*_COMMON_KEYS, *SCALINGS[kind].keys}):
         raise StartupError(f"RoPE scaling of type {kind!r} has no key {unread[0]!r}.")
     return {**scaling, **kept, "rope_type": kind}
 
 
 def read_rope(parameters: Parameters, head_dim: int, positions: int, max_model_len: int | None) -> Rope:
     """`positions` is config.json's max_position_embeddings."""
-    unscaled = _Unscaled({_ORIGINAL: positions, **parameters}, head_dim, positions, max_model_len or positions)
-    return SCALINGS[parameters["rope_type"]].apply(unscaled)
+    rope = _Unscaled({_ORIGINAL: positions, **parameters}, head_dim, positions, max_model_len or positions)
+    share = rope.number(_PARTIAL, 1)
+    if share > 1 or (turned := int(head_dim * share)) % 2 or not turned:
+        raise StartupError(f"{_PARTIAL} {share} must leave an even number of a head's {head_dim} columns.")
+    kind = parameters["rope_type"]
+    return SCALINGS[kind].apply(rope if kind == "proportional" else replace(rope, head_dim=turned))
+
+
+def _given(source: Parameters) -> Parameters:
+    given = source.get("rope_scaling") or source.get("rope_parameters") or {}
+    if not isinstance(given, Mapping):
+        raise StartupError(f"The RoPE scaling must be a JSON object, not {given!r}.")
+    return given
+
+
+def _of_layer_type(source: Parameters, layer_type: str) -> Parameters:
+    """What is not given by layer type is for the full layers."""
+    outer = source if layer_type == FULL else {"rope_theta": source.get(_LOCAL_THETA)}
+    if (given := _given(source)).keys().isdisjoint((FULL, SLIDING)):
+        return outer
+    unscaled = {key: value for key, value in outer.items() if key not in SCALING_KEYS}
+    return unscaled | ({"rope_parameters": given[layer_type]} if layer_type in given else {})
 
 
 def _kind(scaling: Parameters) -> str:
@@ -95,6 +115,12 @@ class _Unscaled:
 def _linear(rope: _Unscaled) -> Rope:
     factor = rope.number("factor")
     return Rope(tuple(frequency / factor for frequency in rope.frequencies), int(rope.positions * max(factor, 1)))
+
+
+def _proportional(rope: _Unscaled) -> Rope:
+    """The pairs are those of the whole head, and all but the fastest stand still."""
+    turning, factor = int(rope.number(_PARTIAL, 1) * rope.head_dim) // 2, rope.number("factor", 1)
+    return Rope(tuple(each / factor * (pair < turning) for pair, each in enumerate(rope.frequencies)), rope.positions)
 
 
 def _llama3(rope: _Unscaled) -> Rope:
@@ -155,6 +181,7 @@ SCALINGS: Mapping[str, _Scaling] = MappingProxyType(
     {
         "default": _Scaling(lambda rope: Rope(rope.frequencies, rope.positions)),
         "linear": _Scaling(_linear, ("factor",)),
+        "proportional": _Scaling(_proportional, ("factor",)),
         "llama3": _Scaling(_llama3, ("factor", "low_freq_factor", "high_freq_factor")),
         "yarn": _Scaling(
             _yarn, ("factor", "attention_factor", "beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim")

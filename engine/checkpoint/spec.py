@@ -1,7 +1,9 @@
 """The facts of a model, as plain data that any process can hold."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast
+
+from engine.checkpoint.layers import Attention, Experts, GatedDeltaNet, Layer, Norm
 
 DType = Literal["bfloat16", "float16", "float32"]
 
@@ -22,22 +24,31 @@ class ModelSpec:
     source: str  # a hub name or an absolute folder
     revision: str | None  # on the hub, the commit that was resolved at deployment
     dtype: DType
-    layers: int
+    layers: tuple[Layer, ...]
     hidden: int
-    intermediate: int
-    heads: int
-    kv_heads: int
-    head_dim: int
     vocab: int  # the embedding's rows, padding included
     max_positions: int  # with what the RoPE scaling adds
     rms_eps: float
-    rope_frequencies: tuple[float, ...]  # radians a position, for each of head_dim / 2 pairs
+    norm: Norm  # after the last layer
     tied_embeddings: bool
-    attention_bias: bool  # on queries, keys and values
-    mlp_bias: bool
-    output_bias: bool = False  # on attention's output
-    head_norms: bool = False  # an RMSNorm on each head of queries and of keys
-    fused: bool = False  # the checkpoint stores qkv_proj and gate_up_proj
-    windows: tuple[int, ...] = ()  # by layer, the positions that a row sees, where 0 is all; empty if all are 0
-    rope_scale: float = 1.0  # multiplies queries and keys as they are rotated
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float = 0.0  # logits become cap * tanh(logit / cap), unless it is 0
     quantization: Quantization | None = None  # if set, the weights are never rounded again
+
+    @property
+    def mixers(self) -> list[Attention | GatedDeltaNet]:
+        return [cast(Attention | GatedDeltaNet, layer.mixer.body) for layer in self.layers]
+
+    @property
+    def fewest_heads(self) -> int:
+        return min(mixer.heads for mixer in self.mixers)
+
+    @property
+    def recurrent(self) -> bool:
+        """Whether a sequence has a state beside its keys and values."""
+        return any(isinstance(mixer, GatedDeltaNet) for mixer in self.mixers)
+
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(body, Experts) for layer in self.layers for body in layer.feed_forward.bodies)

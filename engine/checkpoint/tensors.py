@@ -19,6 +19,9 @@ class Checkpoint(Protocol):
     def __contains__(self, name: str) -> bool:
         """Whether a tensor that some checkpoints lack is there."""
 
+    def has_prefix(self, prefix: str) -> bool:
+        """Whether any tensor's name begins so."""
+
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """The tensor may be a view of a mapped file: copy it and let it go."""
 
@@ -29,10 +32,13 @@ class Checkpoint(Protocol):
 class StoredCheckpoint:
     def __init__(self, source: str, paths: Sequence[Path]) -> None:
         self._source = source
-        self._paths = {name: path for path in paths for name in _tensor_names(path)}
+        self._paths = {_of_text_model(name): (path, name) for path in paths for name in _tensor_names(path)}
 
     def __contains__(self, name: str) -> bool:
         return name in self._paths
+
+    def has_prefix(self, prefix: str) -> bool:
+        return any(name.startswith(prefix) for name in self._paths)
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         tensor = self._open(name, shape)
@@ -50,7 +56,8 @@ class StoredCheckpoint:
         if name not in self._paths:
             raise StartupError(f"The weights of {self._source} lack the tensor {name}.")
         # One mapping for each tensor: the pages of a mapping that stayed open would pile up in resident memory.
-        with safe_open(self._paths[name], framework="pt") as file:
+        path, name = self._paths[name]
+        with safe_open(path, framework="pt") as file:
             tensor: Tensor = file.get_tensor(name)
         if tensor.shape != shape:
             raise StartupError(
@@ -71,15 +78,23 @@ class DummyCheckpoint:
     def __contains__(self, name: str) -> bool:
         return False
 
+    def has_prefix(self, prefix: str) -> bool:
+        return False
+
     def read_integers(self, name: str, shape: tuple[int, ...]) -> Tensor:
         raise StartupError(f"Dummy weights lack the tensor {name}.")
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name.endswith("norm.weight"):
+        if name.endswith(("norm.weight", "scalar", "scale")):
             return torch.ones(shape)
         count = math.prod(shape)
         pool = self._pool.roll(zlib.crc32(name.encode()) % self._POOL)[:count] * shape[-1] ** -0.5
         return pool.to(self._dtype).repeat(-(-count // self._POOL))[:count].view(shape)
+
+
+def _of_text_model(name: str) -> str:
+    """Beside a vision tower, the text model's tensors have one of two longer names."""
+    return name.removeprefix("language_model.").replace("model.language_model.", "model.", 1)
 
 
 def _tensor_names(path: Path) -> list[str]:

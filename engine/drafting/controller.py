@@ -17,6 +17,7 @@ _BASELINE_STEPS = 300  # a plain step this often, or the cost of not drafting wo
 _CAUTION = 0.5  # an unsure row must pay by a margin: one that only just pays loses if the estimates are off
 _LEAST_GAIN = 0.04  # expected tokens below which a row is not worth having, however cheap it looks
 _LOOKAHEAD = 4  # draft tokens
+_LONGEST_RUN = 32  # rows, over which a dear one may be repaid
 _LIKELY_ANSWER = 128  # tokens, where nothing better is known
 _ANSWERS_KEPT = 16
 _CATCH_UP_ROWS = 1024  # a step, for a request that runs alone
@@ -27,10 +28,11 @@ _SPEEDUP_RETENTION = 0.98
 
 
 class LengthController:
-    def __init__(self, adaptive: bool) -> None:
+    def __init__(self, adaptive: bool, experts: bool = False) -> None:
         self.adaptive = adaptive
-        self.step_cost = CostModel()
-        self.model_cost = CostModel()
+        self.step_cost = CostModel(experts)
+        self.model_cost = CostModel(experts)
+        self._experts = experts
         self._steps = 0
         self._next_baseline: dict[int, int] = {}  # by the batch size's power of two
         self._row_allowance = 0.0
@@ -78,6 +80,8 @@ class LengthController:
             return False
         if self.adaptive:
             loss = max(0.0, (1 + _CAUTION * (1 - gain)) * seconds - gain / self._rate)
+            if loss and self._experts and self._pays_later(draft, chance):
+                loss = 0.0
             if gain < _LEAST_GAIN or loss > self._row_allowance:
                 return False
             self._row_allowance -= loss
@@ -160,6 +164,17 @@ class LengthController:
 
     def _row_seconds(self, draft: Draft) -> float:
         return self.step_cost.row_seconds(self._rows, draft.position)
+
+    def _pays_later(self, draft: Draft, chance: float) -> bool:
+        """Whether a row that is too dear begins a run that pays, as its rows get cheaper, if all have this chance."""
+        reach, profit = draft.reach, 0.0
+        for further in range(min(draft.limit - draft.length, self._budget, _LONGEST_RUN)):
+            reach *= chance
+            seconds = self.step_cost.row_seconds(self._rows + further, draft.position)
+            profit += reach / self._rate - (1 + _CAUTION * (1 - reach)) * seconds
+            if profit > 0 or reach < _LEAST_GAIN:
+                break
+        return profit > 0
 
     def _backlog_seconds(self, draft: Draft, backlog: int) -> float:
         return self.model_cost.seconds(Work.of([(draft.position - backlog, backlog)]))

@@ -10,9 +10,13 @@ _KNOTS = (1, 4, 8, 16, 32, 64)
 # Each term's pull toward zero. It is strongest for the first rows, so that a cost seen only in large passes is
 # blamed on large passes: what has not been measured looks cheap, gets tried, and so gets measured.
 _SHRINKAGE = np.array([1e-6, 0.1, 0.05, 0.025, 0.012, 0.006, 0.003, 1e4, 1e6])
+# With experts, a row costs more until the rows before it have touched most of them: these terms end at their knots.
+_EXPERT_KNOTS = (2, 4, 8, 16, 32)
+_EXPERT_SHRINKAGE = np.array([0.02, 0.03, 0.05, 0.1, 0.2])
 _RETENTION = 0.995
 _SURPRISE = 0.15  # a prediction this far off refits at once
 _REFIT_EVERY = 16
+_PAIRS = len(_SHRINKAGE) - 1  # that term's place
 
 
 class Work(NamedTuple):
@@ -32,13 +36,15 @@ class Work(NamedTuple):
 
 
 class CostModel:
-    """Seconds as a constant, a convex function of the rows, and attention's two terms.
+    """Seconds as a constant, a convex function of the rows, and attention's two terms; with experts, a concave one too.
 
     Fitted by non-negative least squares on relative error, which also keeps one stalled pass from counting much.
     """
 
-    def __init__(self) -> None:
-        terms = len(_SHRINKAGE)
+    def __init__(self, experts: bool = False) -> None:
+        self._expert_knots = _EXPERT_KNOTS if experts else ()
+        self._shrinkage = np.append(_SHRINKAGE, _EXPERT_SHRINKAGE[: len(self._expert_knots)])
+        terms = len(self._shrinkage)
         self._gram = np.zeros((terms, terms))
         self._moments = np.zeros(terms)
         self._weight = 0.0
@@ -47,19 +53,22 @@ class CostModel:
         self._coefficients = [0.0] * terms
 
     def seconds(self, work: Work) -> float:
-        fitted = sum(c * term for c, term in zip(self._coefficients, _terms(work), strict=True))
+        fitted = sum(c * term for c, term in zip(self._coefficients, self._terms(work), strict=True))
         return fitted * min(1.0, work.rows / self._fewest_rows)  # smaller passes than any so far look cheap too
 
     def row_seconds(self, rows: int, context: int) -> float:
         """The cost of one row more than `rows`, for a request with this much context."""
         slopes = zip(_KNOTS, self._coefficients[1:], strict=False)
-        return sum(slope for knot, slope in slopes if rows >= knot) + self._coefficients[-1] * context
+        seconds = sum(slope for knot, slope in slopes if rows >= knot) + self._coefficients[_PAIRS] * context
+        for knot, slope in zip(self._expert_knots, self._coefficients[_PAIRS + 1 :], strict=True):
+            seconds += slope * (rows < knot)
+        return seconds
 
     def record(self, work: Work, seconds: float) -> None:
         if seconds <= 0:
             return
         self._fewest_rows = min(self._fewest_rows, work.rows)
-        scaled = np.array(_terms(work)) / seconds
+        scaled = np.array(self._terms(work)) / seconds
         self._gram = self._gram * _RETENTION + np.outer(scaled, scaled)
         self._moments = self._moments * _RETENTION + scaled
         self._weight = self._weight * _RETENTION + 1
@@ -68,7 +77,7 @@ class CostModel:
             self._fit()
 
     def _fit(self) -> None:
-        gram = self._gram + np.diag(_SHRINKAGE * self._gram[0, 0] / self._weight)
+        gram = self._gram + np.diag(self._shrinkage * self._gram[0, 0] / self._weight)
         scale = np.sqrt(np.diag(gram))
         gram, moments = gram / np.outer(scale, scale), self._moments / scale
         kept = np.arange(len(scale))
@@ -79,6 +88,6 @@ class CostModel:
         self._coefficients = coefficients.tolist()
         self._unfitted = 0
 
-
-def _terms(work: Work) -> list[int]:
-    return [1, *(max(0, work.rows - knot) for knot in _KNOTS), work.context, work.pairs]
+    def _terms(self, work: Work) -> list[int]:
+        touching = (max(0, min(work.rows, knot) - 1) for knot in self._expert_knots)
+        return [1, *(max(0, work.rows - knot) for knot in _KNOTS), work.context, work.pairs, *touching]

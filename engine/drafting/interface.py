@@ -23,6 +23,8 @@ class Context(Protocol):
     computed: int
     blocks: NDArray[np.int32]
     draft: list[int]
+    seat: int
+    state: int  # the slot of a recurrent target's state after the computed tokens
 
     @property
     def remaining(self) -> int:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.model.forward import PASS_ROWS, ForwardPass, Stage
-from engine.model.inputs import Span, cut_into_passes
+from engine.model.forward import ForwardPass
+from engine.model.inputs import KEPT_ROWS, PASS_ROWS, Replay, Span, cut_into_passes
+from engine.model.layers.context import Stage
 from engine.model.padding import new_inputs
 from forerun_kernels.protocol import Kernels
 
@@ -31,10 +32,15 @@ class Decoder(ForwardPass):
     def __post_init__(self) -> None:
         super().__post_init__()
         kernels, cache = self.kernels, self.cache
-        self._inputs = new_inputs(kernels, PASS_ROWS, self.max_model_len, cache.block_size, cache.blocks)
+        self._inputs = new_inputs(
+            kernels, PASS_ROWS, self.max_model_len, cache.block_size, cache.blocks, self.spec.recurrent
+        )
         self._logits = torch.empty(CAPTURE_ROWS, self.spec.vocab, dtype=torch.float32, device=kernels.device)
         self._programs: OrderedDict[tuple[int, int], tuple[Program, Tensor]] = OrderedDict()
         self._tapped, self._rows = self._pass_tapped, 0
+        self._replaying: Program = []
+        if self.spec.recurrent:  # with no run staged yet. Rows outside the runs cost nothing, so one size serves.
+            self._replaying = capture(kernels, self.replay_stages(self._inputs.views(KEPT_ROWS, 0)[0]))
         for rows in self._inputs.buckets:  # now, so that no step waits for a capture or runs out of memory in one
             self.forward([Span([0], 0, [cache.blocks], 1)] * rows)
 
@@ -65,6 +71,11 @@ class Decoder(ForwardPass):
             row, done = row + rows, done + wanted
         return logits
 
+    def replay(self, replays: Sequence[Replay]) -> None:
+        """Advance recurrent states over the draft rows that were accepted."""
+        self._inputs.stage_replays(replays)
+        _run(self._replaying)
+
     def _program(self, rows: int, wanted: int) -> tuple[Program, Tensor]:
         """The captured pass of this shape, and the logits that it fills."""
         shape = rows, wanted
@@ -78,9 +89,9 @@ class Decoder(ForwardPass):
 
     def _staged(self, count: int, logits: Tensor) -> Iterator[Stage]:
         """One pass over the `count` staged rows."""
-        tokens, rows, wanted = self._inputs.views(count, len(logits))
+        batch, wanted = self._inputs.views(count, len(logits))
         all_wanted = len(wanted) == count and count not in self._inputs.buckets
-        return self.stages(tokens, rows, None if all_wanted else wanted, logits)
+        return self.stages(batch, None if all_wanted else wanted, logits)
 
 
 def capture(kernels: Kernels[Any, Any], stages: Iterable[Stage]) -> Program:

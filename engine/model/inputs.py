@@ -8,7 +8,21 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from forerun_kernels.protocol import Rows
+from forerun_kernels.protocol import Rows, Runs
+
+PASS_ROWS = 512  # bounds the activations' memory
+KEPT_ROWS = 256  # of drafts in a step, whose inputs a recurrent model keeps
+NO_SLOT = -1
+
+
+class StateUse(NamedTuple):
+    """What a span does with a recurrent model's states."""
+
+    source: int = NO_SLOT  # the slot of the state before its first row, unless that is the sequence's first
+    # A number of tokens and the slot for the state after them, in order, and at most two for one number. A span that
+    # is longer than a pass has one for its end.
+    saves: tuple[tuple[int, int], ...] = ()
+    kept_at: int | None = None  # where the rows after the last save are kept for a `Replay`
 
 
 class Span(NamedTuple):
@@ -18,6 +32,24 @@ class Span(NamedTuple):
     start: int
     blocks: Sequence[int] | NDArray[np.int32]  # the sequence's block table, which covers these tokens
     logits: int  # how many of the last tokens want logits
+    state: StateUse | None = None
+
+
+class Replay(NamedTuple):
+    """Advances the state in a slot over rows that the last `forward` kept."""
+
+    kept_at: int
+    rows: int
+    slot: int
+
+
+class Batch(NamedTuple):
+    """A pass's rows, as the kernels take them."""
+
+    tokens: Tensor
+    rows: Rows
+    runs: Runs
+    kept: Tensor  # for each row, its place among those that are kept, or -1
 
 
 def cut_into_passes(spans: Sequence[Span], max_rows: int) -> Iterator[list[Span]]:
@@ -25,6 +57,9 @@ def cut_into_passes(spans: Sequence[Span], max_rows: int) -> Iterator[list[Span]
     current: list[Span] = []
     free_rows = max_rows
     for span in spans:
+        if span.state and free_rows < len(span.tokens) <= max_rows:  # within a draft there is no state to go on from
+            yield current
+            current, free_rows = [], max_rows
         while len(span.tokens) > free_rows:
             if free_rows:
                 head, span = _split(span, free_rows)
@@ -39,10 +74,16 @@ def cut_into_passes(spans: Sequence[Span], max_rows: int) -> Iterator[list[Span]
 
 
 def _split(span: Span, rows: int) -> tuple[Span, Span]:
-    tail_logits = min(span.logits, len(span.tokens) - rows)
+    tail_logits, cut = min(span.logits, len(span.tokens) - rows), span.start + rows
+    head = tail = span.state
+    if span.state and span.state.saves:
+        source, saves, _ = span.state
+        carrier = saves[-1][1]
+        head = StateUse(source, (*(save for save in saves if save[0] <= cut), (cut, carrier)))
+        tail = StateUse(carrier, tuple(save for save in saves if save[0] > cut))
     return (
-        Span(span.tokens[:rows], span.start, span.blocks, span.logits - tail_logits),
-        Span(span.tokens[rows:], span.start + rows, span.blocks, tail_logits),
+        Span(span.tokens[:rows], span.start, span.blocks, span.logits - tail_logits, head),
+        Span(span.tokens[rows:], cut, span.blocks, tail_logits, tail),
     )
 
 
@@ -52,18 +93,20 @@ class Inputs:
     buckets: tuple[int, ...] = ()
     """The numbers of rows that small passes are padded to. Here there are none."""
 
-    def __init__(self, max_rows: int, max_model_len: int, block_size: int) -> None:
+    def __init__(self, max_rows: int, max_model_len: int, block_size: int, recurrent: bool = False) -> None:
         self._block_size = block_size
         self._max_model_len = max_model_len
-        self._columns = np.zeros((4, max_rows), np.int32)
-        self._tokens, self._positions, self._sequences, self._wanted = self._columns
+        self._recurrent = recurrent
+        self._columns = np.zeros((10, max_rows), np.int32)
+        self._tokens, self._positions, self._sequences, self._wanted, self._kept = self._columns[:5]
+        self._runs, self._saves = self._columns[5:8].reshape(-1, 3), self._columns[8:].reshape(-1, 2)
         self._tables = np.zeros((max_rows, -(-max_model_len // block_size)), np.int32)
         self._counting = np.arange(max(max_rows, max_model_len), dtype=np.int32)
 
     def stage(self, spans: Sequence[Span]) -> tuple[int, int]:
         """Fill the buffers. Returns the number of rows, and of those that want logits."""
         row = wanted = 0
-        for sequence, (tokens, start, blocks, logits) in enumerate(spans):
+        for sequence, (tokens, start, blocks, logits, _) in enumerate(spans):
             count = len(tokens)
             end = row + count
             used = -(-(start + count) // self._block_size)
@@ -76,16 +119,46 @@ class Inputs:
             self._wanted[wanted : wanted + logits] = self._counting[end - logits : end]
             self._tables[sequence, :used] = blocks[:used]
             row, wanted = end, wanted + logits
+        if self._recurrent:
+            self._stage_states(spans)
         return row, wanted
+
+    def stage_replays(self, replays: Sequence[Replay]) -> None:
+        self._clear_states()
+        for run, (first, rows, slot) in enumerate(replays):
+            self._runs[run] = first, rows, slot
+            self._saves[first + rows - 1, 0] = slot
 
     def bucket(self, rows: int) -> int | None:
         """How many rows `stage` has prepared for a pass of `rows`, if it has padded them."""
         return next((size for size in self.buckets if size >= rows), None)
 
-    def views(self, rows: int, wanted: int) -> tuple[Tensor, Rows, Tensor]:
-        """The tokens, where they stand, and the index of each row that wants logits."""
-        (tokens, positions, sequences, index), tables = self._buffers()
-        return tokens[:rows], Rows(positions[:rows], sequences[:rows], tables), index[:wanted]
+    def views(self, rows: int, wanted: int) -> tuple[Batch, Tensor]:
+        """The rows, and the index of each that wants logits."""
+        columns, tables = self._buffers()
+        tokens, positions, sequences, _, kept = columns[:5, :rows]
+        runs = Runs(columns[5:8].view(-1, 3)[:rows], columns[8:].view(-1, 2)[:rows])
+        return Batch(tokens, Rows(positions, sequences, tables), runs, kept), columns[3, :wanted]
+
+    def _stage_states(self, spans: Sequence[Span]) -> None:
+        self._clear_states()
+        row = 0
+        for run, span in enumerate(spans):
+            source, saves, kept_at = span.state or StateUse()
+            count, offset = len(span.tokens), row - span.start
+            if (source == NO_SLOT) != (span.start == 0) or not all(0 < n - span.start <= count for n, _ in saves):
+                raise ValueError(f"{count} tokens at {span.start} cannot use the states {span.state}.")
+            self._runs[run] = row, count, source
+            row += count
+            for tokens, slot in saves:
+                slots = self._saves[offset + tokens - 1]
+                slots[int(slots[0] != NO_SLOT)] = slot
+            if kept_at is not None:
+                first = offset + saves[-1][0]
+                self._kept[first:row] = self._counting[kept_at : kept_at + row - first]
+
+    def _clear_states(self) -> None:
+        self._runs[:], self._saves[:], self._kept[:] = 0, NO_SLOT, -1
 
     def _buffers(self) -> tuple[Tensor, Tensor]:
         return torch.from_numpy(self._columns), torch.from_numpy(self._tables)

@@ -6,17 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.model.inputs import Inputs, Span
+from engine.model.inputs import Inputs, Replay, Span
 from forerun_kernels.protocol import Kernels
 from forerun_kernels.transfer import upload
 
 
 def new_inputs(
-    kernels: Kernels[Any, Any], max_rows: int, max_model_len: int, block_size: int, spare_block: int
+    kernels: Kernels[Any, Any],
+    max_rows: int,
+    max_model_len: int,
+    block_size: int,
+    spare_block: int,
+    recurrent: bool = False,
 ) -> Inputs:
     if kernels.platform.buckets:
-        return PaddedInputs(kernels, max_rows, max_model_len, block_size, spare_block)
-    return Inputs(max_rows, max_model_len, block_size)
+        return PaddedInputs(kernels, max_rows, max_model_len, block_size, spare_block, recurrent)
+    return Inputs(max_rows, max_model_len, block_size, recurrent)
 
 
 class PaddedInputs(Inputs):
@@ -27,9 +32,15 @@ class PaddedInputs(Inputs):
     """
 
     def __init__(
-        self, kernels: Kernels[Any, Any], max_rows: int, max_model_len: int, block_size: int, spare_block: int
+        self,
+        kernels: Kernels[Any, Any],
+        max_rows: int,
+        max_model_len: int,
+        block_size: int,
+        spare_block: int,
+        recurrent: bool = False,
     ) -> None:
-        super().__init__(max_rows, max_model_len, block_size)
+        super().__init__(max_rows, max_model_len, block_size, recurrent)
         self._padding = Span([0], 0, [spare_block], 0)
         self.buckets = kernels.platform.buckets
         self._device = device = kernels.device
@@ -45,6 +56,10 @@ class PaddedInputs(Inputs):
         self._device_columns.copy_(upload(self._columns, self._device))
         self._device_tables[: used[0], : used[1]].copy_(upload(self._tables[: used[0], : used[1]], self._device))
         return rows, wanted
+
+    def stage_replays(self, replays: Sequence[Replay]) -> None:
+        super().stage_replays(replays)
+        self._device_columns.copy_(upload(self._columns, self._device))
 
     def _buffers(self) -> tuple[Tensor, Tensor]:
         return self._device_columns, self._device_tables

@@ -1,10 +1,11 @@
 """Which part of a model each rank holds, and how the ranks join their results."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
+from engine.checkpoint.layers import Attention, GatedDeltaNet
 from engine.checkpoint.spec import ModelSpec
 from engine.errors import StartupError
 
@@ -32,29 +33,19 @@ class Shard:
         units = self._even_part(-(-count // unit))
         return range(units.start * unit, min(units.stop * unit, count))
 
-    def kv_heads(self, spec: ModelSpec) -> range:
+    def kv_heads(self, spec: Attention | GatedDeltaNet) -> range:
         """With fewer KV heads than ranks, several ranks hold a copy of the same one."""
         if spec.kv_heads >= self.size:
             return self._even_part(spec.kv_heads)
         head = self.rank * spec.kv_heads // self.size
         return range(head, head + 1)
 
-    def heads(self, spec: ModelSpec) -> range:
+    def heads(self, spec: Attention | GatedDeltaNet) -> range:
         """The query heads of this rank's KV heads, split among the ranks that hold those. Needs size <= spec.heads."""
         own, group = self.kv_heads(spec), spec.heads // spec.kv_heads
         holders = [peer for peer in self.peers if peer.kv_heads(spec) == own]
         part = Shard(holders.index(self), len(holders))._even_part(len(own) * group)
         return range(own.start * group + part.start, own.start * group + part.stop)
-
-    def narrow(self, spec: ModelSpec) -> ModelSpec:
-        """The model with this rank's widths."""
-        return replace(
-            spec,
-            heads=len(self.heads(spec)),
-            kv_heads=len(self.kv_heads(spec)),
-            intermediate=len(self.part(spec.intermediate)),
-            vocab=len(self.part(spec.vocab)),
-        )
 
     def _even_part(self, count: int) -> range:
         return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
@@ -64,8 +55,8 @@ WHOLE = Shard()
 
 
 def check_heads(spec: ModelSpec, ranks: int) -> None:
-    if ranks > spec.heads:
-        raise StartupError(f"{spec.source} has {spec.heads} attention heads, too few for {ranks} ranks.")
+    if ranks > spec.fewest_heads:
+        raise StartupError(f"{spec.source} has {spec.fewest_heads} attention heads, too few for {ranks} ranks.")
 
 
 class Group(Protocol):

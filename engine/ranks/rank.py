@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from torch import Tensor
 
 from engine.checkpoint.spec import ModelSpec
 from engine.model.cache import KVCache
-from engine.model.decoder import Decoder, Span
+from engine.model.decoder import Decoder
+from engine.model.inputs import Replay, Span
 from engine.model.shard import WHOLE
 from engine.model.weights import Weights
 from engine.plan import Plan
@@ -25,12 +26,11 @@ if TYPE_CHECKING:
 
     Group = SharedMemoryGroup | DistributedGroup
 
-Forward = Callable[[Sequence[Span]], Tensor]
-
 
 class _Order(NamedTuple):
     decoder: int
-    spans: Sequence[Span]
+    method: Literal["forward", "replay"]
+    argument: Sequence[Any]
 
 
 class Rank:
@@ -44,7 +44,7 @@ class Rank:
         self.shard = group.shard if group else WHOLE
         self.peers = peers or Peers()
         self.neighbours = neighbours
-        self._decoders: list[Forward] = []
+        self._decoders: list[Decoder] = []
         self._failure: str | None = None
 
     @classmethod
@@ -65,7 +65,7 @@ class Rank:
             return Decoder(*arguments)
         decoder = _Leading(*arguments)
         decoder.lead = partial(self._lead, len(self._decoders))
-        self._decoders.append(partial(Decoder.forward, decoder))
+        self._decoders.append(decoder)
         return decoder
 
     def follow(self) -> None:
@@ -75,15 +75,18 @@ class Rank:
                 order: _Order = self.peers.next_message()
             except RankLost:
                 return
-            self._decoders[order.decoder](order.spans)
+            self._obey(order)
 
-    def _lead(self, decoder: int, spans: Sequence[Span]) -> Tensor:
+    def _obey(self, order: _Order) -> Any:
+        return getattr(Decoder, order.method)(self._decoders[order.decoder], order.argument)
+
+    def _lead(self, decoder: int, method: Literal["forward", "replay"], argument: Sequence[Any]) -> Any:
         """A pass that breaks off leaves the ranks out of step. So it is the last, even if it only was a draft's."""
         if self._failure:
             raise RankLost(self._failure)
         try:
-            self.peers.broadcast(_Order(decoder, spans))
-            return self._decoders[decoder](spans)
+            self.peers.broadcast(order := _Order(decoder, method, argument))
+            return self._obey(order)
         except Exception as error:
             self._failure = f"A forward pass on {self.peers.size} ranks broke off: {error}"
             raise RankLost(self._failure) from error
@@ -103,7 +106,11 @@ def _group(plan: Plan, peers: Peers, kernels: Kernels[Any, Any], neighbours: int
 class _Leading(Decoder):
     """Takes the other ranks along, except in the passes that each decoder runs while it is made."""
 
-    lead: Forward | None = None
+    lead: Callable[..., Any] | None = None
 
     def forward(self, spans: Sequence[Span]) -> Tensor:
-        return (self.lead or super().forward)(spans)
+        return self.lead("forward", spans) if self.lead else super().forward(spans)
+
+    def replay(self, replays: Sequence[Replay]) -> None:
+        assert self.lead
+        self.lead("replay", replays)

@@ -2,7 +2,7 @@
 
 from array import array
 
-from engine.protocol import Capacity, Grant, Output, Request
+from engine.protocol import Capacity, Grant, Output, Request, Start
 from engine.scheduling.prefixes import extend_keys
 
 TRIAL_TOKENS = 16  # to commit alone in quarantine; a whole answer could hold up everyone else for minutes
@@ -34,6 +34,9 @@ class Entry:
         self.kept = 0  # the worker's table agrees with `blocks` this far
         self.published = 0  # this many blocks came from the prefix cache or were offered to it
         self.keys: list[bytes] = []
+        self.seat = 0
+        self.snapshot: int | None = None  # these two as in `Start`, until results show that they have been used
+        self.new_snapshots: list[tuple[int, int]] = []
         self._block_size = capacity.block_size
         self._quarantined_until = len(self.tokens) + TRIAL_TOKENS if request.quarantined else 0
         self._furthest = 0  # computed before any preemption
@@ -64,6 +67,9 @@ class Entry:
         self.kept = self.published = len(cached)
         self.computed = self.planned = self._hoped = len(cached) * self._block_size
         self.started = False
+
+    def start(self) -> Start:
+        return Start(self.id, tuple(self.blocks[: self.kept]), self.seat, self.snapshot, tuple(self.new_snapshots))
 
     def displace(self) -> None:
         self.blocks = []

@@ -233,7 +233,7 @@ class Scheduler:
                 self._events.cache_hits += entry.computed
         for entry in entries:
             entry.arrived = entry.started = True
-        starts = tuple(Start(entry.id, tuple(entry.blocks[: entry.kept])) for entry in entries)
+        starts = tuple(entry.start() for entry in entries)
         return tuple(entry.request for entry in arrivals), starts
 
     def _preempt(self, entry: Entry) -> None:

@@ -7,6 +7,7 @@ from engine.protocol import Capacity
 from engine.scheduling.blocks import BlockPool
 from engine.scheduling.entry import Entry
 from engine.scheduling.prefixes import prefix_hash
+from engine.scheduling.snapshots import Snapshots
 
 # One block in this many caches nothing, whether speculation is on or off. Lookahead never evicts, so without
 # such a reserve there would be none once the prefix cache had filled up.
@@ -25,6 +26,10 @@ class Tables:
         self._running = running
         self._block_size = capacity.block_size
         self._caching = capacity.prefix_caching
+        self._snapshots = None
+        if self._caching and capacity.snapshots is not None:
+            self._snapshots = Snapshots(capacity.snapshots, capacity.block_size)
+        self._seats = list(reversed(range(capacity.max_sequences)))  # the latest used goes first, as with blocks
         self._reserve = capacity.blocks // RESERVE_SHARE
         self._coming: set[bytes] = set()  # keys of known tokens that running requests have yet to compute
         self._too_large: Entry | None = None  # spares matching a long prompt again until blocks are released
@@ -48,11 +53,17 @@ class Tables:
         if self._caching:
             entry.extend_keys(len(entry.tokens))
         cached = self.pool.match(entry.keys, entry.reusable_blocks)
+        matched = len(cached)
+        if self._snapshots:
+            del cached[self._snapshots.reach(entry.keys, matched) :]
         private = self._blocks_for(len(entry.tokens)) - len(cached)
         supply = self._supply(private, revived=self.pool.count_free(cached))
         if supply is Supply.READY:
             self.pool.share(cached)
             entry.place(cached, self.pool.take(private))
+            entry.seat = self._seats.pop()
+            if self._snapshots:
+                self._snapshots.place(entry, matched)
             self._coming.update(entry.keys[len(cached) :])
         elif supply is Supply.SHORT:
             self._too_large = entry
@@ -89,6 +100,8 @@ class Tables:
 
     def publish(self, entry: Entry) -> None:
         """Offer the prefix cache the blocks in which a result has shown every position committed and computed."""
+        if self._snapshots:
+            self._snapshots.publish(entry)
         full = entry.computed // self._block_size
         if full <= entry.published or not self._caching:
             return
@@ -102,6 +115,9 @@ class Tables:
     def release(self, entry: Entry) -> None:
         """Steps run in order, so the blocks may go to the next step while one in flight still writes to them."""
         self.pool.release(entry.blocks)
+        self._seats.append(entry.seat)
+        if self._snapshots:
+            self._snapshots.release(entry)
         self._coming.difference_update(entry.keys[entry.published :])
         self._too_large = None
         entry.displace()

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from engine.protocol import Finish, Request
+from engine.model.inputs import NO_SLOT
+from engine.protocol import Finish, Request, Start
 from engine.worker.stops import StopStrings
 from forerun_kernels.sampling import Mask, SampleRow, SampleRule, mask_allows, pack_mask
 
@@ -38,6 +39,9 @@ class Generation:
         self.draft: list[int] = []
         self.computed = 0
         self.blocks = np.zeros(0, dtype=np.int32)
+        self.seat = 0
+        self.state = NO_SLOT  # where a recurrent model's state after the computed tokens lies
+        self.new_snapshots: tuple[tuple[int, int], ...] = ()
         self.cached_tokens = 0
         self.scored = 0 if request.score_prompt else len(request.prompt) - 1  # prompt rows that need no logits
         self._language = language
@@ -59,6 +63,12 @@ class Generation:
     @property
     def remaining(self) -> int:
         return self._max_length - len(self.tokens)
+
+    def start(self, start: Start, block_size: int) -> None:
+        self.blocks = np.array(start.cached_blocks, dtype=np.int32)
+        self.computed = len(start.cached_blocks) * block_size
+        self.seat, self.new_snapshots = start.seat, start.new_snapshots
+        self.state = NO_SLOT if start.snapshot is None else start.snapshot
 
     def allows(self, token: int) -> bool:
         if token >= self._language.vocab:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from engine.errors import StartupError
-from engine.model.cache import context_blocks, count_blocks, shared_block_bytes
+from engine.model.cache import asked_blocks, context_blocks, count_blocks, shared_block_bytes, within
 from engine.model.decoder import PASS_ROWS, Decoder, Span
 from engine.model.shard import WHOLE, Shard
 from engine.plan import Plan
@@ -33,13 +33,17 @@ def run_largest_step(plan: Plan, kernels: Kernels[Any, Any], target: Decoder) ->
     kernels.sample(logits, [SampleRow(rule, 0, logprobs=1)] * rows)
 
 
+def allowed_bytes(plan: Plan, usage: MemoryUsage) -> int:
+    share = 1.0 if asked_blocks(plan) else plan.config.gpu_memory_utilization
+    return min(int(usage.total * share), usage.available)
+
+
 def fit_blocks(plan: Plan, usage: MemoryUsage, shard: Shard = WHOLE) -> int:
     config, each = plan.config, shared_block_bytes(plan, shard)
-    sized_by_flag = config.num_gpu_blocks_override is not None or config.kv_cache_memory_bytes is not None
-    share = 1.0 if sized_by_flag else config.gpu_memory_utilization
-    allowed = min(int(usage.total * share), usage.available)
+    sized_by_flag = asked_blocks(plan, shard) is not None
+    allowed = allowed_bytes(plan, usage)
     fitting = (allowed - usage.taken - SLACK_BYTES) // each - 1  # one block is for padding rows
-    needed = count_blocks(plan, None, shard) if sized_by_flag else context_blocks(plan)
+    needed = count_blocks(plan, None, shard) if sized_by_flag else context_blocks(within(plan, fitting))
     if fitting >= needed:
         return needed if sized_by_flag else fitting
 

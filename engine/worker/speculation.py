@@ -35,9 +35,14 @@ class _Drafting:
 
 class Speculation:
     def __init__(
-        self, config: SpeculativeConfig, proposers: Sequence[Labelled], model: DraftModel | None, clock: Clock
+        self,
+        config: SpeculativeConfig,
+        proposers: Sequence[Labelled],
+        model: DraftModel | None,
+        clock: Clock,
+        experts: bool = False,
     ) -> None:
-        self.controller = LengthController(config.adaptive)
+        self.controller = LengthController(config.adaptive, experts)
         self._chain = Chain(proposers, model, self.controller, clock)
         self._model = model
         self._largest_batch = config.disable_by_batch_size

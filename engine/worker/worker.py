@@ -11,9 +11,11 @@ from torch import Tensor
 
 from engine.drafting.interface import Clock
 from engine.model.decoder import Decoder, Span
+from engine.model.inputs import KEPT_ROWS
 from engine.protocol import Capacity, Grammar, Output, Phases, Request, Step, StepResult
 from engine.worker.generation import Generation, Language
 from engine.worker.speculation import Speculation
+from engine.worker.states import States
 from engine.worker.turn import Turn, failure
 from forerun_kernels.protocol import Kernels
 from forerun_kernels.sampling import Sampled, SampleRow, SampleRule
@@ -41,6 +43,7 @@ class Worker:
         self._language = language
         self._kernels = kernels
         self._target = target
+        self._states = None if capacity.snapshots is None else States(target)
         self._speculation = speculation
         self._new_matcher = new_matcher
         self._clock = clock
@@ -59,14 +62,18 @@ class Worker:
 
     def _run(self, turns: list[Turn], draft_budget: int) -> tuple[list[Output], int, Phases]:
         started = self._clock()
-        self._speculation.propose(turns, draft_budget)
-        spans = [turn.span() for turn in turns]
+        self._speculation.propose(turns, min(draft_budget, KEPT_ROWS) if self._states else draft_budget)
+        generations, spans = [turn.generation for turn in turns], [turn.span() for turn in turns]
+        if self._states:
+            spans = self._states.attach(generations, spans)
         proposed = self._clock()
         logits = self._target.forward(spans)
         forwarded = self._clock()
         rows = [row for turn, span in zip(turns, spans, strict=True) for row in self._sample_rows(turn, span)]
         masked = self._clock()
         outputs = self._commit(turns, spans, self._sample(logits, rows))
+        if self._states:
+            self._states.commit(generations, spans)
         self._speculation.observe(turns, spans)
         ended = self._clock()
         self._speculation.end_step(spans, outputs, ended - started, proposed - started)
@@ -79,11 +86,10 @@ class Worker:
         fresh = {request.id for request in step.arrivals}
         for request in step.arrivals:
             self._admit(request)
-        for request_id, cached_blocks in step.starts:
-            if generation := self._generations.get(request_id):
-                generation.blocks = np.array(cached_blocks, dtype=np.int32)
-                generation.computed = len(cached_blocks) * self.capacity.block_size
-                if request_id in fresh:
+        for start in step.starts:
+            if generation := self._generations.get(start.request_id):
+                generation.start(start, self.capacity.block_size)
+                if start.request_id in fresh:
                     generation.cached_tokens = generation.computed
                 self._speculation.restart(generation)
         turns = []

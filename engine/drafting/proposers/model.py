@@ -16,8 +16,9 @@ from engine.checkpoint.files import ModelFiles
 from engine.config import Config
 from engine.drafting.interface import Context, DraftModel, Guess, LoadedDraft
 from engine.errors import StartupError
-from engine.model.cache import KVCache
+from engine.model.cache import KVCache, Slots
 from engine.model.decoder import Decoder, Span
+from engine.model.inputs import NO_SLOT, StateUse
 from engine.model.shard import Shard, check_heads
 from engine.model.weights import Weights, draft_bits, load_weights, megabytes
 from engine.plan import DraftSpec, Plan
@@ -29,9 +30,10 @@ _MARGIN_GRADES = (0.25, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 9.0)
 
 
 @dataclass
-class _Progress:
+class Progress:
     valid: int = 0  # committed tokens whose KV this model has
     ahead: list[int] = field(default_factory=list)  # what it has read past them in this step
+    saved: int = 0  # the tokens, all known, that a recurrent model's lasting state has read
 
 
 class ModelProposer:
@@ -45,7 +47,8 @@ class ModelProposer:
         self._max_len = decoder.max_model_len
         self._block_size = decoder.cache.block_size
         self._filled = np.zeros(decoder.cache.blocks, dtype=bool)  # whole blocks of committed tokens with draft KV
-        self._progress: dict[str, _Progress] = {}
+        self._slots = decoder.cache.slots if decoder.spec.recurrent else None
+        self._progress: dict[str, Progress] = {}
 
     def backlog(self, context: Context) -> int | None:
         known = len(context.tokens) + len(context.draft)
@@ -70,6 +73,8 @@ class ModelProposer:
         if (progress := self._progress.get(context.request.id)) and progress.ahead:
             self._confirm(context, progress)
             progress.ahead.clear()
+            if self._slots:  # what was read as a guess is read again
+                progress.valid = min(progress.valid, progress.saved)
 
     def forget(self, context: Context) -> None:
         self._progress.pop(context.request.id, None)
@@ -77,20 +82,22 @@ class ModelProposer:
     def blocks_reused(self, blocks: Sequence[int]) -> None:
         self._filled[list(blocks)] = False
 
-    def _progress_of(self, context: Context) -> _Progress:
-        progress = self._progress.setdefault(context.request.id, _Progress())
+    def _progress_of(self, context: Context) -> Progress:
+        progress = self._progress.setdefault(context.request.id, Progress())
         if not progress.ahead:
             progress.valid = self._inherited(context, progress.valid)
         return progress
 
     def _inherited(self, context: Context, valid: int) -> int:
-        """Skip the blocks that were filled for another request with the same prefix."""
+        """Skip the blocks that were filled for another request with the same prefix. They hold no recurrent state."""
+        if self._slots:
+            return valid
         block = valid // self._block_size
         while block < context.computed // self._block_size and self._filled[context.blocks[block]]:
             block += 1
         return max(valid, block * self._block_size)
 
-    def _confirm(self, context: Context, progress: _Progress) -> None:
+    def _confirm(self, context: Context, progress: Progress) -> None:
         """Keep what was read ahead as far as it equals the tokens that the target has computed."""
         start = progress.valid
         for token in progress.ahead:
@@ -104,8 +111,17 @@ class ModelProposer:
         progress = self._progress_of(context)
         start = progress.valid + len(progress.ahead)
         tokens = (context.tokens[start : start + most] + context.draft[max(0, start - len(context.tokens)) :])[:most]
+        state = self._slots and self._state_use(context, progress, self._slots, start + len(tokens))
         progress.ahead += tokens
-        return Span(tokens, start, context.blocks, logits)
+        return Span(tokens, start, context.blocks, logits, state)
+
+    def _state_use(self, context: Context, progress: Progress, slots: Slots, end: int) -> StateUse:
+        known, guessed = slots.known(context.seat), slots.guessed(context.seat)
+        source = guessed if progress.ahead else known if progress.valid else NO_SLOT
+        if progress.valid + len(progress.ahead) >= len(context.tokens):
+            return StateUse(source, ((end, guessed),))
+        progress.saved = min(end, len(context.tokens))
+        return StateUse(source, ((progress.saved, known), (end, guessed)))
 
 
 class ModelLoader:
@@ -128,7 +144,7 @@ class ModelLoader:
                 f"The draft model {speculation.model} has another tokenizer than {config.model}, so it cannot draft."
             )
         check_embedding(model, vocabulary)
-        everywhere = config.tensor_parallel_size if model.heads >= config.tensor_parallel_size else 1
+        everywhere = config.tensor_parallel_size if model.fewest_heads >= config.tensor_parallel_size else 1
         ranks = speculation.draft_tensor_parallel_size or everywhere
         check_heads(model, ranks)
         return DraftSpec("draft_model", ranks, model)
@@ -148,8 +164,9 @@ def with_weights(plan: Plan, draft: DraftSpec, weights: Weights, summary: str = 
     def start(rank: Rank, target: Decoder) -> DraftModel:
         assert draft.model
         rank = rank if draft.ranks > 1 else Rank(rank.kernels)  # unsharded, rank 0 stands alone
-        cache = KVCache(draft.model, rank.kernels, target.cache.blocks, target.cache.block_size, rank.shard)
-        max_len = min(plan.draft_max_len, draft.model.max_positions)
+        slots = Slots(target.cache.slots.seats, guessing=True)
+        cache = KVCache(draft.model, rank.kernels, target.cache.blocks, target.cache.block_size, rank.shard, slots)
+        max_len = min(plan.draft_max_len, target.max_model_len, draft.model.max_positions)
         return ModelProposer(rank.decoder(draft.model, weights, cache, max_len))
 
     return LoadedDraft(summary, start)

@@ -2,9 +2,11 @@
 
 from engine.checkpoint.files import ModelFiles
 from engine.drafting.interface import Context, DraftModel, LoadedDraft
-from engine.drafting.proposers.model import ModelProposer, describe_cost
+from engine.drafting.proposers.model import ModelProposer, Progress, describe_cost
 from engine.errors import StartupError
+from engine.model.cache import Slots
 from engine.model.decoder import Decoder
+from engine.model.inputs import StateUse
 from engine.model.weights import Weights, draft_bits, megabytes
 from engine.plan import DraftSpec, Plan
 from engine.ranks.rank import Rank
@@ -17,6 +19,10 @@ class SelfProposer(ModelProposer):
 
     def _inherited(self, context: Context, valid: int) -> int:
         return context.computed
+
+    def _state_use(self, context: Context, progress: Progress, slots: Slots, end: int) -> StateUse:
+        guessed = slots.guessed(context.seat)
+        return StateUse(guessed if progress.ahead else context.state, ((end, guessed),))
 
 
 class SelfLoader:
@@ -44,7 +50,8 @@ class SelfLoader:
 
 def with_weights(plan: Plan, weights: Weights, summary: str = "") -> LoadedDraft:
     def start(rank: Rank, target: Decoder) -> DraftModel:
-        return SelfProposer(rank.decoder(plan.target, weights, target.cache, plan.draft_max_len))
+        max_len = min(plan.draft_max_len, target.max_model_len)
+        return SelfProposer(rank.decoder(plan.target, weights, target.cache, max_len))
 
     return LoadedDraft(summary, start)
 

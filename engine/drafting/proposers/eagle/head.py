@@ -5,7 +5,7 @@ So the spans here carry, for each position, the token after it.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,6 @@ from torch import Tensor
 from engine.drafting.proposers.eagle.spec import EagleSpec
 from engine.drafting.proposers.eagle.weights import EagleWeights
 from engine.model.cache import KVCache
-from engine.model.forward import Activations
 from engine.model.inputs import Span, cut_into_passes
 from engine.model.padding import new_inputs
 from engine.model.rotary import rotary_table
@@ -21,6 +20,20 @@ from forerun_kernels.protocol import Kernels, Matrix, Rows
 
 ABSENT = -1e4
 """The logit of a token outside the draft vocabulary. It is finite, since a grammar may allow no other."""
+
+
+class Activations(NamedTuple):
+    """float32 [rows, width] each."""
+
+    hidden: Tensor
+    normed: Tensor
+    qkv: Tensor
+    attended: Tensor
+    gate_up: Tensor
+    gated: Tensor
+
+    def first(self, rows: int) -> "Activations":
+        return Activations(*(buffer[:rows] for buffer in self))
 
 
 class EagleHead:
@@ -36,9 +49,13 @@ class EagleHead:
         layer = self._layer = spec.layer
         self._spec, self._weights, self._kernels, self._max_rows = spec, weights, kernels, max_rows
         (self._cache,) = cache.layers
-        self._cos_sin = rotary_table(layer.rope_frequencies, max_len, layer.rope_scale).to(kernels.device)
+        rope = spec.attention.rope
+        assert rope
+        self._cos_sin = rotary_table(rope.frequencies, max_len, rope.scale).to(kernels.device)
         self._inputs = new_inputs(kernels, max_rows, max_len, cache.block_size, cache.blocks)
-        self._activations = Activations.allocate(layer, max_rows, kernels.device)
+        queries, keys, inner = weights.query.outputs, weights.key.outputs, spec.intermediate
+        widths = layer.hidden, layer.hidden, queries + 2 * keys, queries, 2 * inner, inner
+        self._activations = Activations(*(self._cos_sin.new_empty(max_rows, width) for width in widths))
         self._tapped = self._cos_sin.new_empty(max_rows, weights.fuse.inputs)
         self._joined = self._cos_sin.new_empty(max_rows, 2 * layer.hidden)
         self._logits = self._cos_sin.new_empty(0, layer.vocab)
@@ -53,7 +70,7 @@ class EagleHead:
         row = done = 0
         for part in cut_into_passes(spans, self._max_rows):
             count, kept = self._inputs.stage(part)
-            tokens, rows, wanted = self._inputs.views(count, kept)
+            (tokens, rows, *_), wanted = self._inputs.views(count, kept)
             x = self._activations.first(count)
             self._kernels.take_rows(tapped, index[row : row + count], self._tapped[:count])
             self._kernels.linear(self._normed(self._tapped[:count]), self._weights.fuse, x.hidden)
@@ -66,18 +83,19 @@ class EagleHead:
     def advance(self, spans: Sequence[Span], states: Sequence[Tensor]) -> Tensor:
         """One row for each span, from its state [hidden]. Returns [spans, hidden]: the states for the next rows."""
         kernels, weights, layer = self._kernels, self._weights, self._layer
-        tokens, rows, _ = self._inputs.views(*self._inputs.stage(spans))
+        (tokens, rows, *_), _ = self._inputs.views(*self._inputs.stage(spans))
         x = self._activations.first(len(spans))
         torch.stack(list(states), out=x.hidden)
         joined = self._store(tokens, rows, x)
         queries = x.qkv[:, : weights.query.outputs]
         self._project(joined, weights.query, weights.query_norm, rows, queries)
-        kernels.attend(queries, self._cache, rows, x.attended, layer.windows[0] if layer.windows else 0)
+        kernels.attend(queries, self._cache, rows, x.attended, self._spec.attention.window)
         stream = joined[:, layer.hidden :] if self._spec.norm_before_residual else x.hidden
         kernels.linear(x.attended, weights.output, stream, add=True)
         kernels.rms_norm(stream, weights.mlp_norm, layer.rms_eps, x.normed)
         kernels.linear(x.normed, weights.gate_up, x.gate_up)
-        kernels.glu(*x.gate_up.chunk(2, dim=1), x.gated)
+        gate, up = x.gate_up.chunk(2, dim=1)
+        kernels.glu(gate, up, x.gated)
         kernels.linear(x.gated, weights.down, stream, add=True)
         return self._final_norm(stream) if self._spec.norm_output else stream.clone()
 
@@ -115,7 +133,7 @@ class EagleHead:
         self._kernels.linear(joined, matrix, out)
         if norm is not None:
             self._kernels.norm_heads(out, norm, self._layer.rms_eps)
-        self._kernels.rotate(out, rows.positions, self._cos_sin)
+        self._kernels.rotate(out, rows.positions, self._cos_sin, self._spec.attention.head_dim)
 
     def _final_norm(self, states: Tensor) -> Tensor:
         normed = states.new_empty(states.shape)

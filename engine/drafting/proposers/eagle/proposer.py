@@ -59,7 +59,7 @@ class EagleProposer:
         filling: dict[Context, Span] = {}
         sources: list[int] = []
         first = 0
-        for context, (tokens, start, blocks, _) in zip(contexts, spans, strict=True):
+        for context, (tokens, start, blocks, *_) in zip(contexts, spans, strict=True):
             self.forget(context)
             if (end := min(context.computed, self._max_len)) > start:
                 filling[context] = Span(context.tokens[start + 1 : end + 1], start, blocks, 1)

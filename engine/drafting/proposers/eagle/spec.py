@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
-from engine.checkpoint.config_json import model_spec
+from engine.checkpoint.config_json import join_settings, model_spec
 from engine.checkpoint.files import ModelFiles
-from engine.checkpoint.rope import rope_parameters
+from engine.checkpoint.layers import Attention, FeedForward
 from engine.checkpoint.spec import ModelSpec
 from engine.errors import StartupError
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
+_LAYER_TYPES = "llama", "mistral", "phi3", "qwen2", "qwen3"
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,14 @@ class EagleSpec:
     norm_before_residual: bool
     norm_output: bool  # the state that it hands to its next pass has been through the final norm
     tap_norms: tuple[str, ...]  # the names of norms that share the tapped states equally among them
+
+    @property
+    def attention(self) -> Attention:
+        return cast(Attention, self.layer.mixers[0])
+
+    @property
+    def intermediate(self) -> int:
+        return cast(FeedForward, self.layer.layers[0].feed_forward.body).width
 
 
 def read_eagle(files: ModelFiles, target: ModelSpec) -> EagleSpec:
@@ -60,14 +69,17 @@ def is_head(files: ModelFiles) -> bool:
 
 
 def _layer(files: ModelFiles, settings: Mapping[str, Any], target: ModelSpec) -> ModelSpec:
-
-    plain = {"architectures": None, "rope_parameters": rope_parameters(settings, {})}
-    return model_spec(files, {"model_type": "llama", **settings, **plain}, target.dtype)
+    if (kind := settings.get("model_type", "llama")) not in _LAYER_TYPES:
+        raise StartupError(f"The EAGLE-3 head {files.source} has a layer of the type {kind!r}, which is not supported.")
+    plain = {**settings, "model_type": kind, "architectures": None}
+    return model_spec(files, join_settings(files.source, plain, {}), target.dtype)
 
 
 def _check_fit(layer: ModelSpec, stored: Mapping[str, Any], target: ModelSpec) -> None:
-    if layer.layers != 1:
-        raise StartupError(f"The EAGLE-3 head {layer.source} has {layer.layers} layers, and only one is supported.")
+    if len(layer.layers) != 1:
+        raise StartupError(
+            f"The EAGLE-3 head {layer.source} has {len(layer.layers)} layers, and only one is supported."
+        )
     if layer.quantization:
         raise StartupError(f"The EAGLE-3 head {layer.source} is quantized, which is not supported.")
     expected = stored.get("target_hidden_size") or layer.hidden, layer.vocab
@@ -80,11 +92,12 @@ def _check_fit(layer: ModelSpec, stored: Mapping[str, Any], target: ModelSpec) -
 
 def _taps(source: str, stored: Mapping[str, Any], options: Mapping[str, Any], target: ModelSpec) -> tuple[int, ...]:
     """`speculators` names the layers whose inputs are read, and `eagle_config` those whose outputs are."""
+    count = len(target.layers)
     first = 1 if options.get(_TAPS) and not stored.get(_TAPS) else 0
-    named = stored.get(_TAPS) or options.get(_TAPS) or [2, target.layers // 2, target.layers - 3]
-    if not isinstance(named, list) or not all(type(n) is int and 0 <= n + first < target.layers for n in named):
+    named = stored.get(_TAPS) or options.get(_TAPS) or [2, count // 2, count - 3]
+    if not isinstance(named, list) or not all(type(n) is int and 0 <= n + first < count for n in named):
         raise StartupError(
-            f"The EAGLE-3 head {source} reads the layers {named!r}, but {target.source} has {target.layers} layers."
+            f"The EAGLE-3 head {source} reads the layers {named!r}, but {target.source} has {count} layers."
         )
     return tuple(first + n for n in named)
 

@@ -16,7 +16,8 @@ from engine.checkpoint.tensors import Checkpoint, DummyCheckpoint, StoredCheckpo
 from engine.config import Config
 from engine.drafting.proposers.eagle.spec import EagleSpec
 from engine.errors import StartupError
-from engine.model.weights import draft_bits, round_matrix
+from engine.model.loader import round_matrix
+from engine.model.weights import draft_bits
 from forerun_kernels.protocol import Kernels, Matrix
 
 logger = logging.getLogger("forerun.model")
@@ -59,7 +60,8 @@ def load_eagle_weights(
 
     name = "midlayer" if "midlayer.hidden_norm.weight" in own.checkpoint else "layers.0"
     attention, mlp = f"{name}.self_attn", f"{name}.mlp"
-    queries, keys = layer.heads * layer.head_dim, layer.kv_heads * layer.head_dim
+    size, normed = spec.attention.head_dim, spec.attention.query_norm is not None
+    queries, keys = spec.attention.heads * size, spec.attention.kv_heads * size
     tapped = len(spec.taps) * target.hidden
     return EagleWeights(
         embedding=embedding,
@@ -70,12 +72,12 @@ def load_eagle_weights(
         query=own.matrix([f"{attention}.q_proj"], queries, 2 * hidden),
         key=own.matrix([f"{attention}.k_proj"], keys, 2 * hidden),
         value=own.matrix([f"{attention}.v_proj"], keys, 2 * hidden),
-        query_norm=own.norm(f"{attention}.q_norm", layer.head_dim) if layer.head_norms else None,
-        key_norm=own.norm(f"{attention}.k_norm", layer.head_dim) if layer.head_norms else None,
+        query_norm=own.norm(f"{attention}.q_norm", size) if normed else None,
+        key_norm=own.norm(f"{attention}.k_norm", size) if normed else None,
         output=own.matrix([f"{attention}.o_proj"], hidden, queries),
         mlp_norm=own.norm(f"{name}.post_attention_layernorm", hidden),
-        gate_up=own.matrix([f"{mlp}.gate_proj", f"{mlp}.up_proj"], layer.intermediate, hidden),
-        down=own.matrix([f"{mlp}.down_proj"], hidden, layer.intermediate),
+        gate_up=own.matrix([f"{mlp}.gate_proj", f"{mlp}.up_proj"], spec.intermediate, hidden),
+        down=own.matrix([f"{mlp}.down_proj"], hidden, spec.intermediate),
         norm=own.norm("norm", hidden),
         head=own.matrix(["lm_head"], spec.draft_vocab, hidden),
         target_ids=_target_ids(spec, own.paths).to(kernels.device),

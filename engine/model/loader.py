@@ -1,0 +1,69 @@
+"""Puts a rank's part of stored tensors into a back end's layout."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.checkpoint.layers import Norm
+from engine.checkpoint.projections import Cut, Expert, Outputs, Projections
+from engine.errors import StartupError
+from engine.model.shard import Shard
+from forerun_kernels.protocol import Kernels, Matrix, Quantized
+
+GROUP_SIZES: Mapping[int, int] = MappingProxyType({8: 64, 4: 32})
+"""Inputs that share a scale, by bits a weight."""
+
+Rounding = Callable[[Matrix], Matrix]
+
+
+def round_matrix(matrix: Matrix, kernels: Kernels[Any, Any], bits: int) -> Matrix:
+    return kernels.quantize(matrix, bits, GROUP_SIZES[bits])
+
+
+@dataclass(frozen=True)
+class Loader:
+    projections: Projections
+    kernels: Kernels[Any, Any]
+    bits: int | None  # what plain matrices are rounded to
+    shard: Shard
+
+    @property
+    def hidden(self) -> Cut:
+        return Cut.of(self.projections.spec.hidden)
+
+    @property
+    def vocab(self) -> int:
+        return self.projections.spec.vocab
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        """float32, to be cut or changed and then given to `keep`."""
+        return self.projections.checkpoint.read(name, shape).float()
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.kernels.device, copy=True, memory_format=torch.contiguous_format)
+
+    def norm(self, norm: Norm, width: int) -> Tensor:
+        stored = torch.ones(width) if norm.tensor is None else self.read(norm.tensor, width)
+        return self.keep((stored + norm.offset) * norm.factor)
+
+    def optional_norm(self, norm: Norm | None, width: int) -> Tensor | None:
+        return self.norm(norm, width) if norm else None
+
+    def matrix(self, outputs: Outputs, inputs: Cut, expert: Expert | None = None, exact: bool = False) -> Matrix:
+        """An `exact` one is never rounded."""
+        weight = self.projections.weight(outputs, inputs, expert)
+        if expert and isinstance(weight, Quantized) and weight.order is not None:
+            raise StartupError(
+                f"The quantization groups of {outputs[0][0].name.format(expert.number)} are not runs of 32 inputs, as "
+                "experts need; use a checkpoint without act-order, or another number of ranks."
+            )
+        # Where the inputs are shared out the ranks' results are added up, so only one of them adds the bias.
+        biased = inputs.start == 0
+        matrix = self.kernels.pack(weight, self.projections.bias(outputs, expert) if biased else None)
+        if self.bits is None or exact or not isinstance(weight, Tensor):
+            return matrix
+        return round_matrix(matrix, self.kernels, self.bits)
