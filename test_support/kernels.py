@@ -3,11 +3,13 @@
 from dataclasses import replace
 
 import torch
+from torch.nn.functional import gelu, silu
 
-from forerun_kernels.protocol import Quantized, Rows
+from forerun_kernels.protocol import Activation, Quantized, Rows
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 FORMATS = [*FLOATS, (8, 64), (8, 128), (4, 32), (4, 96)]
+ACTIVATIONS = [Activation("silu"), Activation("gelu"), Activation("sigmoid"), Activation("clamped", 1.702, 1.5)]
 
 
 def ints(values):
@@ -58,6 +60,15 @@ def ordered_weight(outputs, inputs, form):
     return replace(weight, order=order.int()), columns[:, places.argsort()[:inputs]]
 
 
+def gated(gate, up, activation):
+    """`glu` in stock torch."""
+    kind, alpha, limit = activation
+    if kind == "clamped":
+        gate = gate.clamp(max=limit)
+        return gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + 1)
+    return up * {"silu": silu(gate), "gelu": gelu(gate, approximate="tanh"), "sigmoid": gate.sigmoid()}[kind]
+
+
 def linear(kernels, x, matrix):
     out = blank(len(x), matrix.outputs)
     kernels.linear(x, matrix, out)
@@ -90,10 +101,10 @@ class Paged:
         places = [(position, sequence) for sequence, start, end in spans for position in range(start, end)]
         return Rows(*map(ints, zip(*places, strict=True)), self.tables)
 
-    def attend(self, queries, spans, window=0):
+    def attend(self, queries, spans, window=0, **softmax):
         """Attention for each (sequence, start, end), where queries[sequence] has a row for each position."""
         batch = strided(torch.cat([queries[sequence][start:end] for sequence, start, end in spans]))
         out = blank(*batch.shape)
-        self.kernels.attend(batch, self.cache, self.rows(spans), out, window)
+        self.kernels.attend(batch, self.cache, self.rows(spans), out, window, **softmax)
         assert stayed_inside(out)
         return out

@@ -9,7 +9,7 @@ import torch
 from forerun_kernels.protocol import Rows
 from forerun_kernels.reference import ReferenceKernels
 from forerun_kernels.sampling import SampleRow, SampleRule
-from test_support.kernels import FLOATS, FORMATS, ints, ordered_weight, random_weight
+from test_support.kernels import ACTIVATIONS, FLOATS, FORMATS, ints, ordered_weight, random_weight
 
 
 def check_odd_shapes(kernels, seed):
@@ -57,10 +57,13 @@ def _rowwise(kernels, rng):
     normed, gated, taken = (torch.empty(rows, width) for _ in range(3))
     index, turned = ints(torch.randint(3, (rows,))), torch.randn(rows, heads * head_dim)
     kernels.rms_norm(torch.randn(rows, width), torch.randn(width), 1e-5, normed)
-    kernels.swiglu(torch.randn(rows, 2 * width), gated)
+    kernels.glu(torch.randn(rows, rng.choice([1, width])), torch.randn(rows, width), gated, rng.choice(ACTIVATIONS))
+    kernels.scale(gated, 0.7, normed, add=True)
+    kernels.soft_cap(gated, 2)
     kernels.take_rows(torch.randn(3, width), index, taken)
     kernels.norm_heads(turned, torch.randn(head_dim), 1e-5)
-    kernels.rotate(turned, index, torch.randn(3, head_dim))
+    kernels.rotate(turned, index, torch.randn(3, min(head_dim, 2 * _size(rng, 50))), head_dim)
+    kernels.put_rows(torch.randn(2, width), ints([-1, rows - 1]), taken)
     return normed, gated, taken, turned
 
 
@@ -79,7 +82,8 @@ def _attention(kernels, rng):
     last = range(length)[-count:]
     queries = torch.randn(len(last), _size(rng, 7) * kv_heads * head_dim)
     out = torch.empty_like(queries)
-    kernels.attend(queries, cache, rows(last), out, rng.choice([0, _size(rng, 300)]))
+    sinks = rng.choice([None, torch.randn(queries.shape[1] // head_dim)])
+    kernels.attend(queries, cache, rows(last), out, rng.choice([0, _size(rng, 300)]), rng.choice([None, 0.1]), sinks)
     yield out
 
 

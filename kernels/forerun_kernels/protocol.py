@@ -313,7 +313,7 @@ class Kernels(Protocol[M, C]):
         """out [n, width] = x[index], for index int32 [n]."""
 
     def put_rows(self, x: Tensor, index: Tensor, out: Tensor) -> None:
-        """out[index] = x [n, width], for index int32 [n], but for the rows whose index is -1."""
+        """out[index] = x [n, width], for index int32 [n], but for the rows whose index is -1. No row is named twice."""
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         """Return a cheaper equivalent of `launch`, which calls only the kernels from `embed` to `put_rows`.

@@ -73,3 +73,17 @@ def test_store_rounds_to_nearest_even(kernels, dtype):
     zeros = torch.zeros_like(values)
     out = Paged(kernels, [zeros], [values], 1, 1, dtype).attend([zeros], [(0, 0, 1)])
     assert torch.equal(out, values.to(dtype).float())
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(6, 2, 22), (2, 1, 512)])
+def test_a_sink_is_one_more_score_that_is_not_scaled_and_has_no_value(kernels, heads, kv_heads, head_dim):
+    queries, (keys, values) = torch.randn(1, 70, heads * head_dim), torch.randn(2, 1, 70, kv_heads * head_dim)
+    sinks = torch.tensor([2.0, -1, 200, -torch.inf, 4, 0])[:heads]
+    paged = Paged(kernels, keys, values, 16, kv_heads, torch.float32)
+    out = paged.attend(queries, [(0, 0, 70)], scale=0.07, sinks=sinks)
+    q, k, v = (each[0].double().unflatten(1, (-1, head_dim)).transpose(0, 1) for each in (queries, keys, values))
+    k, v = (each.repeat_interleave(heads // kv_heads, dim=0) for each in (k, v))
+    scores = q @ k.mT * 0.07 + torch.full((70, 70), -torch.inf).triu(1)
+    weights = torch.cat([scores, sinks[:, None, None].expand(-1, 70, 1)], dim=2).softmax(2)[..., :-1]
+    torch.testing.assert_close(out.double(), (weights @ v).transpose(0, 1).flatten(1), rtol=0, atol=2e-5)
+    assert torch.equal(paged.attend(queries, [(0, 65, 66)], scale=0.07, sinks=sinks), out[65:66])

@@ -18,6 +18,7 @@ class Layer:
         self.norm, self.cos_sin = torch.randn(40), torch.randn(12, 16)
         self.cache = kernels.new_cache(3, 4, 1, 16, torch.float16)
         self.tokens, self.index = ints([0, 0, 0]), ints([0, 0])
+        self.targets = ints([-1, -1])
         self.rows = Rows(ints([0, 1, 2]), ints([0, 0, 0]), ints([[2, 0, 1]]))
         self.buffers = [blank(3, width) for width in (40, 40, 96, 64, 32)]
         self.out = blank(2, 32)
@@ -25,6 +26,7 @@ class Layer:
     def stage(self, step):
         self.tokens[:] = ints([step, 49 - step, 7])
         self.index[:] = ints([2, step % 2])
+        self.targets[:] = ints([-1, step - 1])
         self.rows.positions[:] = torch.arange(3) + 3 * step
 
     def launch(self):
@@ -37,7 +39,10 @@ class Layer:
         kernels.rotate(qkv[:, :80], self.rows.positions, self.cos_sin)
         kernels.store(qkv[:, 64:80], qkv[:, 80:], self.cache, self.rows)
         kernels.attend(qkv[:, :64], self.cache, self.rows, attended, window=5)
-        kernels.swiglu(attended, gated)
+        kernels.glu(*attended.chunk(2, dim=1), gated)
+        kernels.scale(x[:, :32], 0.5, gated, add=True)
+        kernels.soft_cap(gated, 2)
+        kernels.put_rows(x[:2, 8:], self.targets, gated)
         kernels.take_rows(gated, self.index, self.out)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import zeros
 
 from forerun_kernels.cpu import CpuKernels, extension
-from forerun_kernels.protocol import Quantized, Rows
+from forerun_kernels.protocol import Activation, Quantized, Rows
 from forerun_kernels.sampling import SampleRow, SampleRule
 from test_support.backends import CPU_NAMES, back_end
 from test_support.kernels import ints
@@ -37,7 +37,12 @@ MALFORMED = {
     "tokens is torch.int64": lambda: cpu.embed(matrix, torch.tensor([0]), zeros(1, 8)),
     "index is not contiguous": lambda: cpu.take_rows(zeros(2, 8), ints([0] * 4)[::2], zeros(2, 8)),
     "weight has shape": lambda: cpu.rms_norm(zeros(1, 8), zeros(7), 1e-5, zeros(1, 8)),
-    "gate_up has shape": lambda: cpu.swiglu(zeros(1, 8), zeros(1, 8)),
+    "gate has shape": lambda: cpu.glu(zeros(1, 2), zeros(1, 8), zeros(1, 8)),
+    "up has shape": lambda: cpu.glu(zeros(1, 8), zeros(1, 1), zeros(1, 8)),
+    "not 'relu'": lambda: cpu.glu(zeros(1, 8), zeros(1, 8), zeros(1, 8), Activation("relu")),
+    "cap must": lambda: cpu.soft_cap(zeros(1, 8), 0),
+    "cannot turn 8": lambda: cpu.rotate(zeros(1, 8), ints([0]), zeros(1, 8), head_dim=4),
+    "sinks has shape": lambda: cpu.attend(zeros(1, 16), cache, place(), zeros(1, 16), sinks=zeros(1)),
     "whole heads": lambda: cpu.rotate(zeros(1, 6), ints([0]), zeros(1, 4)),
     "values has shape": lambda: cpu.store(zeros(1, 8), zeros(1, 4), cache, place()),
     "positions has shape": lambda: cpu.store(zeros(2, 8), zeros(2, 8), cache, place()),
@@ -68,6 +73,8 @@ MALFORMED = {
 OUT_OF_RANGE = {
     "token 6": lambda: cpu.embed(matrix, ints([6]), zeros(1, 8)),
     "row -1": lambda: cpu.take_rows(zeros(2, 8), ints([-1]), zeros(1, 8)),
+    "row -2": lambda: cpu.put_rows(zeros(1, 8), ints([-2]), zeros(2, 8)),
+    "row 2": lambda: cpu.put_rows(zeros(1, 8), ints([2]), zeros(2, 8)),
     "position 3": lambda: cpu.rotate(zeros(1, 8), ints([3]), zeros(3, 4)),
     "position 8": lambda: cpu.store(zeros(1, 8), zeros(1, 8), cache, place(position=8)),
     "sequence 1": lambda: cpu.store(zeros(1, 8), zeros(1, 8), cache, place(sequence=1)),

@@ -70,7 +70,9 @@ def test_rowwise_kernels_ignore_the_batch_and_the_threads(name):
         normed, gated = blank(len(rows), 202), blank(len(rows), 101)
         kernels.rms_norm(rows, weight, 1e-5, normed)
         kernels.norm_heads(normed, weight[:101], 1e-5)
-        kernels.swiglu(normed, gated)
+        kernels.glu(*normed.chunk(2, dim=1), gated)
+        kernels.scale(rows[:, :101], 0.7, gated, add=True)
+        kernels.soft_cap(gated, 3)
         return gated
 
     whole = run(back_end(name, threads=3), x)

@@ -58,10 +58,10 @@ def test_rms_norm():
     check(lambda rows, out: KERNELS.rms_norm(x[rows], weight, 0.1, out), expected)
 
 
-def test_swiglu_even_where_exp_would_overflow():
+def test_glu_even_where_exp_would_overflow():
     x = strided(2 * 21)
     x[0, :2] = torch.tensor([1000, -1000])
-    check(lambda rows, out: KERNELS.swiglu(x[rows], out), functional.silu(x[:, :21].double()) * x[:, 21:])
+    check(lambda rows, out: KERNELS.glu(*x[rows].chunk(2, 1), out), functional.silu(x[:, :21].double()) * x[:, 21:])
 
 
 def test_rotate_multiplies_pairs_as_complex_numbers():

@@ -3,10 +3,13 @@
 import torch
 from torch import Tensor
 
-from forerun_kernels.protocol import Rows
+from forerun_kernels.protocol import Activation, Rows
 
 View = tuple[int, int, int, int]
 """Address, rows, width and row stride."""
+
+# In the order of `Activation::Kind` in csrc/operations.h.
+_ACTIVATIONS = ("silu", "gelu", "sigmoid", "clamped")
 
 
 def view(name: str, tensor: Tensor, rows: int | None = None, width: int | None = None) -> View:
@@ -29,6 +32,16 @@ def address(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
     if not tensor.is_contiguous():
         raise ValueError(f"{name} is not contiguous")
     return tensor.data_ptr()
+
+
+def optional_floats(name: str, tensor: Tensor | None, count: int) -> int:
+    return 0 if tensor is None else address(name, tensor, torch.float32, count)
+
+
+def activation_fields(activation: Activation) -> tuple[int, float, float]:
+    if activation.kind not in _ACTIVATIONS:
+        raise ValueError(f"an activation is one of {', '.join(_ACTIVATIONS)}, not {activation.kind!r}")
+    return _ACTIVATIONS.index(activation.kind), activation.alpha, activation.limit
 
 
 def places(rows: Rows, count: int) -> tuple[int, int, int, int, int]:

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from forerun_kernels.cpu.arguments import address, places, view
+from forerun_kernels.cpu.arguments import activation_fields, address, optional_floats, places, view
 from forerun_kernels.cpu.extension import load_extension
 from forerun_kernels.cpu.sampler import native_row
 from forerun_kernels.cpu.shm_buffer import ShmBuffer
 from forerun_kernels.cpu.storage import CpuCache, CpuMatrix, Unpacked, code_format, float_format, own_order
 from forerun_kernels.host import HostPlatform, usable_cores
-from forerun_kernels.protocol import Quantized, Rows
+from forerun_kernels.protocol import SILU, Activation, Quantized, Rows
 from forerun_kernels.sampling import Sampled, SampleRow
 
 
@@ -76,7 +76,7 @@ class CpuKernels:
         if min(shape) < 1 or head_dim % 2 or blocks * block_size >= 2**31 or kv_heads * head_dim >= 2**24:
             raise ValueError(f"a cache cannot have {blocks} blocks of {block_size}, for {kv_heads} heads of {head_dim}")
         handle = self._native.new_cache(self._backend, float_format(dtype), *shape)
-        return CpuCache(handle, self.isa, kv_heads * head_dim)
+        return CpuCache(handle, self.isa, kv_heads * head_dim, head_dim)
 
     def embed(self, table: CpuMatrix, tokens: Tensor, out: Tensor) -> None:
         if table.order is not None:
@@ -104,12 +104,15 @@ class CpuKernels:
         fields = source, order, self._handle(matrix), view("out", out, source[1], matrix.outputs), add
         self._call(self._native.record_linear, fields, x, matrix, out)
 
-    def rotate(self, x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
+    def rotate(self, x: Tensor, positions: Tensor, cos_sin: Tensor, head_dim: int = 0) -> None:
         _, rows, width, _ = in_place = view("x", x)
-        _, _, head_dim, _ = angles = view("cos_sin", cos_sin)
-        if head_dim == 0 or head_dim % 2 or width % head_dim:
-            raise ValueError(f"rows of {width} are not whole heads of an even size, {head_dim}")
-        fields = in_place, address("positions", positions, torch.int32, rows), angles
+        _, _, turned, _ = angles = view("cos_sin", cos_sin)
+        head_dim = head_dim or turned
+        if not 0 < turned <= head_dim or turned % 2:
+            raise ValueError(f"cannot turn {turned} columns in pairs, in heads of {head_dim}")
+        if width % head_dim:
+            raise ValueError(f"rows of {width} are not whole heads of {head_dim}")
+        fields = in_place, address("positions", positions, torch.int32, rows), angles, head_dim
         self._call(self._native.record_rotate, fields, x, positions, cos_sin)
 
     def store(self, keys: Tensor, values: Tensor, cache: CpuCache, rows: Rows) -> None:
@@ -117,23 +120,49 @@ class CpuKernels:
         fields = source, view("values", values, count, width), self._handle(cache), places(rows, count)
         self._call(self._native.record_store, fields, keys, values, cache, rows)
 
-    def attend(self, queries: Tensor, cache: CpuCache, rows: Rows, out: Tensor, window: int = 0) -> None:
+    def attend(
+        self,
+        queries: Tensor,
+        cache: CpuCache,
+        rows: Rows,
+        out: Tensor,
+        window: int = 0,
+        scale: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> None:
         _, count, width, _ = source = view("queries", queries)
         if width == 0 or width % cache.width:
             raise ValueError(f"queries of {width} are not whole groups of the cache's {cache.width}")
         if window < 0:
             raise ValueError(f"window must be at least 0, not {window}")
-        fields = source, self._handle(cache), places(rows, count), view("out", out, count, width), window
-        self._call(self._native.record_attend, fields, queries, cache, rows, out)
+        softmax = window, scale or 0.0, optional_floats("sinks", sinks, width // cache.head_dim)
+        fields = source, self._handle(cache), places(rows, count), view("out", out, count, width), *softmax
+        self._call(self._native.record_attend, fields, queries, cache, rows, out, sinks)
 
-    def swiglu(self, gate_up: Tensor, out: Tensor) -> None:
+    def glu(self, gate: Tensor, up: Tensor, out: Tensor, activation: Activation = SILU) -> None:
         _, rows, width, _ = result = view("out", out)
-        self._call(self._native.record_swiglu, (view("gate_up", gate_up, rows, 2 * width), result), gate_up, out)
+        gates = view("gate", gate, rows, 1 if gate.shape[1:] == (1,) else width)
+        fields = gates, view("up", up, rows, width), result, activation_fields(activation)
+        self._call(self._native.record_glu, fields, gate, up, out)
+
+    def scale(self, x: Tensor, factor: float, out: Tensor, add: bool = False) -> None:
+        _, rows, width, _ = source = view("x", x)
+        self._call(self._native.record_scale, (source, factor, view("out", out, rows, width), add), x, out)
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        if not cap > 0:
+            raise ValueError(f"cap must be positive, not {cap}")
+        self._call(self._native.record_soft_cap, (view("x", x), cap), x)
 
     def take_rows(self, x: Tensor, index: Tensor, out: Tensor) -> None:
         _, rows, width, _ = result = view("out", out)
         fields = view("x", x, width=width), address("index", index, torch.int32, rows), result
         self._call(self._native.record_take_rows, fields, x, index, out)
+
+    def put_rows(self, x: Tensor, index: Tensor, out: Tensor) -> None:
+        _, rows, width, _ = source = view("x", x)
+        fields = source, address("index", index, torch.int32, rows), view("out", out, width=width)
+        self._call(self._native.record_put_rows, fields, x, index, out)
 
     def add_up(self, shm: ShmBuffer, partial: Tensor, total: Tensor) -> None:
         """total += each rank's `partial`, in rank order. Raises RuntimeError past the shared buffer's deadline."""

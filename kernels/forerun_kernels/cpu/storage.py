@@ -29,6 +29,7 @@ class CpuCache:
     handle: object
     isa: str
     width: int  # kv_heads * head_dim
+    head_dim: int
 
 
 def float_format(dtype: torch.dtype) -> int:

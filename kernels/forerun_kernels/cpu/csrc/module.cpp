@@ -1,4 +1,5 @@
-// The module `_forerun_cpu`. It trusts the addresses and shapes that it is given: kernels/forerun_kernels/cpu checks them.
+// The module `_forerun_cpu`. It trusts the addresses and shapes that it is given: kernels/forerun_kernels/cpu checks
+// them.
 #include "program.h"
 #include "python.h"
 
@@ -111,8 +112,11 @@ PyMethodDef methods[] = {
     method<record<Rotate>>("record_rotate"),
     method<record<Store>>("record_store"),
     method<record<Attend>>("record_attend"),
-    method<record<Swiglu>>("record_swiglu"),
+    method<record<Glu>>("record_glu"),
+    method<record<Scale>>("record_scale"),
+    method<record<SoftCap>>("record_soft_cap"),
     method<record<TakeRows>>("record_take_rows"),
+    method<record<PutRows>>("record_put_rows"),
     method<record<AddUp>>("record_add_up"),
     method<record<Gather>>("record_gather"),
     method<run_program>("run"),

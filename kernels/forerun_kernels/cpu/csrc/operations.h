@@ -10,6 +10,9 @@ namespace forerun {
 
 using Index = int64_t;
 
+// In an index buffer that allows it: no row, or no slot.
+constexpr int32_t kNone = -1;
+
 enum class Format { bfloat16, float16, float32, int8, int4 };
 
 // A float32 matrix with contiguous columns.
@@ -76,6 +79,7 @@ struct Rotate {
   View x;
   const int32_t* positions;
   View cos_sin;
+  Index head_dim;
 };
 
 struct Store {
@@ -90,13 +94,40 @@ struct Attend {
   Rows rows;
   View out;
   Index window;
+  float scale;         // 0 for the reciprocal of the square root of head_dim
+  const float* sinks;  // or null
 };
 
-struct Swiglu {
-  View gate_up, out;
+struct Activation {
+  enum class Kind { silu, gelu, sigmoid, clamped } kind;
+  float alpha, limit;
+};
+
+// A gate of one column serves the whole row.
+struct Glu {
+  View gate, up, out;
+  Activation activation;
+};
+
+struct Scale {
+  View x;
+  float factor;
+  View out;
+  int add;
+};
+
+struct SoftCap {
+  View x;
+  float cap;
 };
 
 struct TakeRows {
+  View x;
+  const int32_t* index;
+  View out;
+};
+
+struct PutRows {
   View x;
   const int32_t* index;
   View out;
@@ -153,8 +184,11 @@ struct KernelSet {
   void (*rotate)(const Rotate&, Threads&);
   void (*store)(const Store&, Threads&);
   void (*attend)(const Attend&, Threads&);
-  void (*swiglu)(const Swiglu&, Threads&);
+  void (*glu)(const Glu&, Threads&);
+  void (*scale)(const Scale&, Threads&);
+  void (*soft_cap)(const SoftCap&, Threads&);
   void (*take_rows)(const TakeRows&, Threads&);
+  void (*put_rows)(const PutRows&, Threads&);
 
   float (*largest)(const float* logits, Index count);
   void (*adjust)(const float* logits, const Adjustments&, float* out);

@@ -6,11 +6,11 @@
 namespace forerun {
 namespace {
 
-void check_indices(const char* what, const int32_t* indices, Index count, Index limit) {
+void check_indices(const char* what, const int32_t* indices, Index count, Index limit, Index least = 0) {
   for (Index i = 0; i < count; ++i) {
-    if (indices[i] >= 0 && indices[i] < limit) continue;
-    throw std::out_of_range(std::string(what) + " " + std::to_string(indices[i]) + " is outside the range from 0 to " +
-                            std::to_string(limit - 1));
+    if (indices[i] >= least && indices[i] < limit) continue;
+    throw std::out_of_range(std::string(what) + " " + std::to_string(indices[i]) + " is outside the range from " +
+                            std::to_string(least) + " to " + std::to_string(limit - 1));
   }
 }
 
@@ -33,7 +33,9 @@ struct Runner {
 
   void operator()(const RmsNorm& op) const { kernels.rms_norm(op, threads); }
   void operator()(const Linear& op) const { kernels.linear(op, threads); }
-  void operator()(const Swiglu& op) const { kernels.swiglu(op, threads); }
+  void operator()(const Glu& op) const { kernels.glu(op, threads); }
+  void operator()(const Scale& op) const { kernels.scale(op, threads); }
+  void operator()(const SoftCap& op) const { kernels.soft_cap(op, threads); }
   void operator()(const AddUp& op) const { add_up(op); }
   void operator()(const Gather& op) const { gather(op); }
 
@@ -60,6 +62,11 @@ struct Runner {
   void operator()(const TakeRows& op) const {
     check_indices("row", op.index, op.out.rows, op.x.rows);
     kernels.take_rows(op, threads);
+  }
+
+  void operator()(const PutRows& op) const {
+    check_indices("row", op.index, op.x.rows, op.out.rows, kNone);
+    kernels.put_rows(op, threads);
   }
 };
 

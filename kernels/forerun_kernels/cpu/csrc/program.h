@@ -4,13 +4,14 @@
 #include <variant>
 #include <vector>
 
-#include "shm_buffer.h"
 #include "operations.h"
 #include "pool.h"
+#include "shm_buffer.h"
 
 namespace forerun {
 
-using Operation = std::variant<Embed, RmsNorm, Linear, Rotate, Store, Attend, Swiglu, TakeRows, AddUp, Gather>;
+using Operation =
+    std::variant<Embed, RmsNorm, Linear, Rotate, Store, Attend, Glu, Scale, SoftCap, TakeRows, PutRows, AddUp, Gather>;
 using Program = std::vector<Operation>;
 
 // Python has checked the shapes. What index buffers hold can change between runs, so it is checked here, and a bad

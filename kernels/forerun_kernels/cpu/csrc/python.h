@@ -12,8 +12,8 @@
 #include <vector>
 
 #include "backend.h"
-#include "shm_buffer.h"
 #include "sampler.h"
+#include "shm_buffer.h"
 
 namespace forerun::python {
 
@@ -111,10 +111,14 @@ class Items {
   void read_fields(Embed& v) { fill(v.table, v.tokens, v.out); }
   void read_fields(RmsNorm& v) { fill(v.x, v.weight, v.width, v.eps, v.out); }
   void read_fields(Linear& v) { fill(v.x, v.order, v.matrix, v.out, v.add); }
-  void read_fields(Rotate& v) { fill(v.x, v.positions, v.cos_sin); }
+  void read_fields(Rotate& v) { fill(v.x, v.positions, v.cos_sin, v.head_dim); }
   void read_fields(Store& v) { fill(v.keys, v.values, v.cache, v.rows); }
-  void read_fields(Attend& v) { fill(v.queries, v.cache, v.rows, v.out, v.window); }
-  void read_fields(Swiglu& v) { fill(v.gate_up, v.out); }
+  void read_fields(Attend& v) { fill(v.queries, v.cache, v.rows, v.out, v.window, v.scale, v.sinks); }
+  void read_fields(Activation& v) { fill(v.kind, v.alpha, v.limit); }
+  void read_fields(Glu& v) { fill(v.gate, v.up, v.out, v.activation); }
+  void read_fields(Scale& v) { fill(v.x, v.factor, v.out, v.add); }
+  void read_fields(SoftCap& v) { fill(v.x, v.cap); }
+  void read_fields(PutRows& v) { fill(v.x, v.index, v.out); }
   void read_fields(TakeRows& v) { fill(v.x, v.index, v.out); }
   void read_fields(ShmBuffer& v) { fill(v.memory, v.bytes, v.rank, v.size, v.spin_seconds, v.deadline_seconds); }
   void read_fields(AddUp& v) { fill(v.shm, v.partial, v.total); }

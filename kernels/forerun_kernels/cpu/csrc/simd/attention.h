@@ -70,7 +70,7 @@ class AttentionTask {
     read_queries();
     for (Index start = 0; start < longest_; start += kChunk) score(start);
     for (Index query = 0; query < count_; ++query) {
-      scratch_[at_.totals + query] = soften(scores(query), hidden(query), length(query));
+      scratch_[at_.totals + query] = soften(scores(query), hidden(query), length(query), sink(query));
     }
     memset(scratch_ + at_.mixes, 0, (at_.queries - at_.mixes) * sizeof(float));
     for (Index start = 0; start < longest_; start += kChunk) mix(start);
@@ -80,6 +80,7 @@ class AttentionTask {
  private:
   Index length(Index query) const { return shortest_ + uint32_t(query) / uint32_t(group_); }
   Index hidden(Index query) const { return before_window(op_, length(query)); }
+  const float* sink(Index query) const { return op_.sinks ? op_.sinks + head_ * group_ + query % group_ : nullptr; }
   float* scores(Index query) const { return scratch_ + query * at_.score_stride; }
   const T** runs() const { return reinterpret_cast<const T**>(scratch_ + at_.runs); }
   float* scaled_query(Index query) const { return scratch_ + at_.queries + query * head_dim_; }
@@ -94,7 +95,7 @@ class AttentionTask {
   }
 
   void read_queries() {
-    float scale = 1 / __builtin_sqrtf(head_dim_);
+    float scale = op_.scale ? op_.scale : 1 / __builtin_sqrtf(head_dim_);
     for (Index query = 0; query < count_; ++query) {
       const float* source = head_in(op_.queries, query);
       for (Index i = 0; i < head_dim_; i += kLanes) {

@@ -76,7 +76,8 @@ __attribute__((noinline)) void mix_tile(const float* weights, Index stride, Chun
     Prefetcher ahead = values.ahead[run];
     for (; position < run_end; ++position, value += patch.head_dim) {
       ahead.after_reading<kChunk * sizeof(T)>();
-      add_products<R>(weights + position, stride, [=](int v) { return load_part(value + v / 2 * kPair, v % 2); }, sums);
+      add_products<R>(
+          weights + position, stride, [=](int v) { return load_part(value + v / 2 * kPair, v % 2); }, sums);
     }
     values.ahead[run] = ahead;
   }
@@ -87,19 +88,20 @@ __attribute__((noinline)) void mix_tile(const float* weights, Index stride, Chun
   }
 }
 
-// Turns scores into unnormalized weights, of zero for the first `hidden`, and returns their sum.
-float soften(float* scores, Index hidden, Index length) {
+// Turns scores into unnormalized weights, of zero for the first `hidden`, and returns their sum, to which a sink
+// adds its own weight last.
+float soften(float* scores, Index hidden, Index length, const float* sink) {
   for (Index i = 0; i < hidden; ++i) scores[i] = -kInfinity;
   save(scores + length, splat(-kInfinity));
   Floats largest = splat(-kInfinity), sum{};
   for (Index i = 0; i < length; i += kLanes) largest = max(load(scores + i), largest);
-  float top = max_of(largest);
+  float top = sink ? max(*sink, max_of(largest)) : max_of(largest);
   for (Index i = 0; i < length; i += kLanes) {
     Floats weights = exp(load(scores + i) - top);
     save(scores + i, weights);
     sum += weights;
   }
-  return sum_of(sum);
+  return sink ? sum_of(sum) + exp(splat(*sink - top))[0] : sum_of(sum);
 }
 
 }  // namespace

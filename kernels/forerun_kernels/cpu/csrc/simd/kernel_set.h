@@ -10,6 +10,7 @@
 // dot_shorts.
 #pragma once
 
+#include "activations.h"
 #include "attention.h"
 #include "bandwidth.h"
 #include "linear.h"
@@ -32,8 +33,11 @@ constexpr KernelSet kKernelSet = {
     .rotate = rotate,
     .store = store,
     .attend = attend,
-    .swiglu = swiglu,
+    .glu = glu,
+    .scale = scale,
+    .soft_cap = soft_cap,
     .take_rows = take_rows,
+    .put_rows = put_rows,
     .largest = largest,
     .adjust = adjust,
     .class_maxima = class_maxima,

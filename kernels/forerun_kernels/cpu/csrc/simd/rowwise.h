@@ -37,7 +37,7 @@ void rotate(const Rotate& op, Threads& threads) {
     for (Index i = 0; i < half; i += kLanes) {
       Index left = half - i;
       Floats cos = load(angles + i, left), sin = load(angles + half + i, left);
-      for (float* head = begin; head < end; head += 2 * half) {
+      for (float* head = begin; head < end; head += op.head_dim) {
         Floats first = load(head + i, left), second = load(head + half + i, left);
         save(head + i, first * cos - second * sin, left);
         save(head + half + i, second * cos + first * sin, left);
@@ -46,14 +46,13 @@ void rotate(const Rotate& op, Threads& threads) {
   });
 }
 
-void swiglu(const Swiglu& op, Threads& threads) {
-  Index width = op.out.width;
-  for_each(threads, op.out.rows, 2 * width, [&op, width](Index row) {
-    const float* gates = row_of(op.gate_up, row);
+void scale(const Scale& op, Threads& threads) {
+  for_each(threads, op.x.rows, op.x.width, [&op](Index row) {
+    const float *x = row_of(op.x, row), factor = op.factor;
     float* out = row_of(op.out, row);
-    for (Index i = 0; i < width; i += kLanes) {
-      Floats gate = load(gates + i, width - i);
-      save(out + i, gate / (1 + exp(-gate)) * load(gates + width + i, width - i), width - i);
+    for (Index i = 0, left = op.x.width; left > 0; i += kLanes, left -= kLanes) {
+      Floats product = load(x + i, left) * factor;
+      save(out + i, op.add ? load(out + i, left) + product : product, left);
     }
   });
 }
@@ -61,6 +60,12 @@ void swiglu(const Swiglu& op, Threads& threads) {
 void take_rows(const TakeRows& op, Threads& threads) {
   for_each(threads, op.out.rows, op.out.width,
            [&](Index row) { memmove(row_of(op.out, row), row_of(op.x, op.index[row]), op.out.width * sizeof(float)); });
+}
+
+void put_rows(const PutRows& op, Threads& threads) {
+  for_each(threads, op.x.rows, op.x.width, [&](Index row) {
+    if (op.index[row] != kNone) memmove(row_of(op.out, op.index[row]), row_of(op.x, row), op.x.width * sizeof(float));
+  });
 }
 
 }  // namespace
