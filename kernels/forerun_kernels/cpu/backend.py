@@ -9,11 +9,21 @@ from torch import Tensor
 
 from forerun_kernels.cpu.arguments import activation_fields, address, optional_floats, places, view
 from forerun_kernels.cpu.extension import load_extension
+from forerun_kernels.cpu.recurrent import convolve_fields, delta_rule_fields
 from forerun_kernels.cpu.sampler import native_row
 from forerun_kernels.cpu.shm_buffer import ShmBuffer
-from forerun_kernels.cpu.storage import CpuCache, CpuMatrix, Unpacked, code_format, float_format, own_order
+from forerun_kernels.cpu.storage import (
+    CpuCache,
+    CpuExperts,
+    CpuMatrix,
+    Unpacked,
+    check_experts,
+    code_format,
+    float_format,
+    own_order,
+)
 from forerun_kernels.host import HostPlatform, usable_cores
-from forerun_kernels.protocol import SILU, Activation, Quantized, Rows
+from forerun_kernels.protocol import SILU, Activation, DeltaInputs, Quantized, Routing, Rows, Runs
 from forerun_kernels.sampling import Sampled, SampleRow
 
 
@@ -59,17 +69,24 @@ class CpuKernels:
         shape = source.outputs, source.columns
         handle, nbytes = self._native.pack(self._backend, source.addresses, source.format, *shape, source.group_size)
         if not isinstance(weight, Quantized):
-            return CpuMatrix(handle, nbytes, self.isa, *shape, quantized=False)
+            return CpuMatrix(handle, nbytes, self.isa, *shape, source.format, 0)
         order = own_order(weight)
         nbytes += 0 if order is None else order.nbytes
-        return CpuMatrix(handle, nbytes, self.isa, source.outputs, weight.inputs, quantized=True, order=order)
+        return CpuMatrix(
+            handle, nbytes, self.isa, source.outputs, weight.inputs, source.format, source.group_size, order
+        )
 
     def quantize(self, matrix: CpuMatrix, bits: int, group_size: int) -> CpuMatrix:
         if matrix.quantized:
             raise ValueError("the matrix is quantized already")
         codes = code_format(bits, group_size)
         handle, nbytes = self._native.quantize(self._backend, self._handle(matrix), codes, group_size)
-        return CpuMatrix(handle, nbytes, self.isa, matrix.outputs, matrix.inputs, quantized=True)
+        return CpuMatrix(handle, nbytes, self.isa, matrix.outputs, matrix.inputs, codes, group_size)
+
+    def group_experts(self, gate_ups: Sequence[CpuMatrix], downs: Sequence[CpuMatrix]) -> CpuExperts:
+        check_experts(gate_ups, downs)
+        handle = self._native.group_experts(tuple(map(self._handle, gate_ups)), tuple(map(self._handle, downs)))
+        return CpuExperts(handle, self.isa, tuple(gate_ups), tuple(downs))
 
     def new_cache(self, blocks: int, block_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> CpuCache:
         shape = blocks, block_size, kv_heads, head_dim
@@ -145,6 +162,27 @@ class CpuKernels:
         fields = gates, view("up", up, rows, width), result, activation_fields(activation)
         self._call(self._native.record_glu, fields, gate, up, out)
 
+    def mix_experts(
+        self, x: Tensor, logits: Tensor, routing: Routing, experts: object, activation: Activation, out: Tensor
+    ) -> None:
+        if not isinstance(experts, CpuExperts):
+            raise ValueError(f"experts must come from group_experts, and not be a {type(experts).__name__}")
+        count = len(experts.downs)
+        if not 1 <= routing.top_k <= count:
+            raise ValueError(f"top_k must be from 1 to {count}, not {routing.top_k}")
+        _, rows, hidden, _ = source = view("x", x, width=experts.downs[0].outputs)
+        rule = routing.top_k, routing.renormalize, optional_floats("scales", routing.scales, count)
+        inputs = source, view("logits", logits, rows, count), rule, self._handle(experts)
+        fields = *inputs, activation_fields(activation), view("out", out, rows, hidden)
+        self._call(self._native.record_mix_experts, fields, x, logits, routing, experts, out)
+
+    def convolve(self, x: Tensor, weight: Tensor, states: Tensor, runs: Runs, out: Tensor) -> None:
+        fields = convolve_fields(x, weight, states, runs, out)
+        self._call(self._native.record_convolve, fields, x, weight, states, runs, out)
+
+    def delta_rule(self, x: DeltaInputs, states: Tensor, runs: Runs, out: Tensor | None) -> None:
+        self._call(self._native.record_delta_rule, delta_rule_fields(x, states, runs, out), x, states, runs, out)
+
     def scale(self, x: Tensor, factor: float, out: Tensor, add: bool = False) -> None:
         _, rows, width, _ = source = view("x", x)
         self._call(self._native.record_scale, (source, factor, view("out", out, rows, width), add), x, out)
@@ -197,7 +235,7 @@ class CpuKernels:
             raise ValueError(f"mebibytes must be at least 1, not {mebibytes}")
         return self._native.read_bandwidth(self._backend, mebibytes << 20)
 
-    def _handle(self, stored: CpuMatrix | CpuCache) -> object:
+    def _handle(self, stored: CpuMatrix | CpuExperts | CpuCache) -> object:
         if stored.isa != self.isa:
             raise ValueError(f"memory laid out for {stored.isa} cannot be read by {self.isa}")
         return stored.handle

@@ -1,5 +1,6 @@
-"""Packed matrices and KV caches. Their memory belongs to the extension, and is freed with their handle."""
+"""Packed matrices, experts and KV caches. Their memory belongs to the extension, and is freed with their handle."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,8 +21,23 @@ class CpuMatrix:
     isa: str  # each instruction set has its own layout
     outputs: int
     inputs: int
-    quantized: bool
+    format: int
+    group_size: int  # 0 for plain floats
     order: Tensor | None = None  # as in `Quantized`
+
+    @property
+    def quantized(self) -> bool:
+        return self.format >= len(_FLOAT_FORMATS)
+
+
+@dataclass(frozen=True)
+class CpuExperts:
+    """The handle holds only the addresses of the matrices, which `gate_ups` and `downs` keep alive."""
+
+    handle: object
+    isa: str
+    gate_ups: tuple[CpuMatrix, ...]
+    downs: tuple[CpuMatrix, ...]
 
 
 @dataclass(frozen=True)
@@ -44,6 +60,19 @@ def code_format(bits: int, group_size: int) -> int:
     if not 0 < group_size < 2**31 or group_size % 32:
         raise ValueError(f"group_size must be a positive multiple of 32, not {group_size}")
     return len(_FLOAT_FORMATS) + _CODE_FORMATS.index(bits)
+
+
+def check_experts(gate_ups: Sequence[CpuMatrix], downs: Sequence[CpuMatrix]) -> None:
+    if not 0 < len(gate_ups) == len(downs):
+        raise ValueError(f"{len(gate_ups)} gate_ups and {len(downs)} downs are not one of each for some experts")
+    hidden, width = downs[0].outputs, downs[0].inputs
+    for name, matrices, shape in ("gate_ups", gate_ups, (2 * width, hidden)), ("downs", downs, (hidden, width)):
+        if any(matrix.order is not None for matrix in matrices):
+            raise ValueError("an expert's columns cannot have an order")
+        if any((matrix.outputs, matrix.inputs) != shape for matrix in matrices):
+            raise ValueError(f"{name} do not all have shape {list(shape)}")
+        if len({(matrix.format, matrix.group_size) for matrix in matrices}) > 1:
+            raise ValueError(f"{name} differ in format or group size")
 
 
 def own_order(weight: Quantized) -> Tensor | None:

@@ -26,6 +26,11 @@ struct Owned {
   Pages pages;
 };
 
+// What `Experts` points into. The weights belong to others.
+struct ExpertLists {
+  std::vector<Matrix> gate_ups, downs;
+};
+
 class Backend {
  public:
   Backend(const std::string& instruction_set, int threads);

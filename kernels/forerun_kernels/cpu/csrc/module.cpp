@@ -54,6 +54,12 @@ Reference quantize(Items arguments) {
   }));
 }
 
+Reference group_experts(Items arguments) {
+  auto lists = std::make_unique<ExpertLists>();
+  arguments.fill(lists->gate_ups, lists->downs);
+  return wrap(std::move(lists));
+}
+
 Reference new_cache(Items arguments) {
   Backend& backend = arguments.capsule<Backend>();
   Cache shape{};
@@ -104,6 +110,7 @@ PyMethodDef methods[] = {
     method<new_backend>("new_backend"),
     method<pack>("pack"),
     method<quantize>("quantize"),
+    method<group_experts>("group_experts"),
     method<new_cache>("new_cache"),
     method<new_program>("new_program"),
     method<record<Embed>>("record_embed"),
@@ -113,6 +120,9 @@ PyMethodDef methods[] = {
     method<record<Store>>("record_store"),
     method<record<Attend>>("record_attend"),
     method<record<Glu>>("record_glu"),
+    method<record<MixExperts>>("record_mix_experts"),
+    method<record<Convolve>>("record_convolve"),
+    method<record<DeltaRule>>("record_delta_rule"),
     method<record<Scale>>("record_scale"),
     method<record<SoftCap>>("record_soft_cap"),
     method<record<TakeRows>>("record_take_rows"),

@@ -109,6 +109,57 @@ struct Glu {
   Activation activation;
 };
 
+// The matrices of each list agree in all but their data.
+struct Experts {
+  const Matrix *gate_ups, *downs;
+  Index count;
+};
+
+struct Routing {
+  Index top_k;
+  int renormalize;
+  const float* scales;  // or null
+};
+
+struct MixExperts {
+  View x, logits;
+  Routing routing;
+  Experts experts;
+  Activation activation;
+  View out;
+};
+
+struct Run {
+  int32_t first, rows, source;
+};
+
+constexpr int kSavesPerRow = 2;
+
+struct Runs {
+  const Run* table;
+  Index count;
+  const int32_t* saves;  // [rows][kSavesPerRow]
+};
+
+constexpr int kMostTaps = 8;
+
+struct Convolve {
+  View x, weight;
+  float* states;
+  Index slots;
+  Runs runs;
+  View out;
+};
+
+struct DeltaRule {
+  View queries, keys, values, decays, strengths;
+  const float *rates, *decay_bias;
+  float* states;
+  Index slots, heads, key_dim, value_dim;
+  Runs runs;
+  View out;  // with null data, only the states advance
+};
+
 struct Scale {
   View x;
   float factor;
@@ -155,6 +206,7 @@ class Threads {
  public:
   using Task = void (*)(const void* context, Index task, int thread);
 
+  virtual int count() const = 0;
   virtual void run(Index tasks, Task task, const void* context) = 0;
   // Both kinds of scratch memory are aligned to a cache line, and last until the next request for that kind.
   virtual char* shared_scratch(Index bytes) = 0;
@@ -185,6 +237,9 @@ struct KernelSet {
   void (*store)(const Store&, Threads&);
   void (*attend)(const Attend&, Threads&);
   void (*glu)(const Glu&, Threads&);
+  void (*mix_experts)(const MixExperts&, Threads&);
+  void (*convolve)(const Convolve&, Threads&);
+  void (*delta_rule)(const DeltaRule&, Threads&);
   void (*scale)(const Scale&, Threads&);
   void (*soft_cap)(const SoftCap&, Threads&);
   void (*take_rows)(const TakeRows&, Threads&);

@@ -45,6 +45,7 @@ class Pool final : public Threads {
   explicit Pool(int threads);
   ~Pool();
 
+  int count() const override { return threads_; }
   void run(Index tasks, Task task, const void* context) override;
   char* shared_scratch(Index bytes) override;
   void reserve_own_scratch(Index bytes) override;

@@ -27,6 +27,17 @@ void check_rows(const Rows& rows, Index count, const Cache& cache, bool history)
   }
 }
 
+// Nothing of an empty run is read, and nothing of a row that is in no run.
+void check_runs(const Runs& runs, Index rows, Index slots) {
+  for (const Run* run = runs.table; run < runs.table + runs.count; ++run) {
+    if (run->rows == 0) continue;
+    check_indices("first row", &run->first, 1, rows);
+    check_indices("run length", &run->rows, 1, rows - run->first + 1);
+    check_indices("slot", &run->source, 1, slots, kNone);
+    check_indices("slot", runs.saves + Index(run->first) * kSavesPerRow, Index(run->rows) * kSavesPerRow, slots, kNone);
+  }
+}
+
 struct Runner {
   const KernelSet& kernels;
   Threads& threads;
@@ -34,6 +45,7 @@ struct Runner {
   void operator()(const RmsNorm& op) const { kernels.rms_norm(op, threads); }
   void operator()(const Linear& op) const { kernels.linear(op, threads); }
   void operator()(const Glu& op) const { kernels.glu(op, threads); }
+  void operator()(const MixExperts& op) const { kernels.mix_experts(op, threads); }
   void operator()(const Scale& op) const { kernels.scale(op, threads); }
   void operator()(const SoftCap& op) const { kernels.soft_cap(op, threads); }
   void operator()(const AddUp& op) const { add_up(op); }
@@ -57,6 +69,16 @@ struct Runner {
   void operator()(const Attend& op) const {
     check_rows(op.rows, op.queries.rows, op.cache, true);
     kernels.attend(op, threads);
+  }
+
+  void operator()(const Convolve& op) const {
+    check_runs(op.runs, op.x.rows, op.slots);
+    kernels.convolve(op, threads);
+  }
+
+  void operator()(const DeltaRule& op) const {
+    check_runs(op.runs, op.values.rows, op.slots);
+    kernels.delta_rule(op, threads);
   }
 
   void operator()(const TakeRows& op) const {

@@ -93,6 +93,9 @@ class Items {
       return text ? text : "";
     } else if constexpr (std::is_same_v<T, Matrix> || std::is_same_v<T, Cache>) {
       return unwrap<Owned<T>>(item).value;
+    } else if constexpr (std::is_same_v<T, Experts>) {
+      const ExpertLists& lists = unwrap<ExpertLists>(item);
+      return {lists.gate_ups.data(), lists.downs.data(), Index(lists.downs.size())};
     } else {
       T value{};
       Items(item).read_fields(value);
@@ -116,6 +119,10 @@ class Items {
   void read_fields(Attend& v) { fill(v.queries, v.cache, v.rows, v.out, v.window, v.scale, v.sinks); }
   void read_fields(Activation& v) { fill(v.kind, v.alpha, v.limit); }
   void read_fields(Glu& v) { fill(v.gate, v.up, v.out, v.activation); }
+  void read_fields(Routing& v) { fill(v.top_k, v.renormalize, v.scales); }
+  void read_fields(MixExperts& v) { fill(v.x, v.logits, v.routing, v.experts, v.activation, v.out); }
+  void read_fields(Runs& v) { fill(v.table, v.count, v.saves); }
+  void read_fields(Convolve& v) { fill(v.x, v.weight, v.states, v.slots, v.runs, v.out); }
   void read_fields(Scale& v) { fill(v.x, v.factor, v.out, v.add); }
   void read_fields(SoftCap& v) { fill(v.x, v.cap); }
   void read_fields(PutRows& v) { fill(v.x, v.index, v.out); }
@@ -123,6 +130,11 @@ class Items {
   void read_fields(ShmBuffer& v) { fill(v.memory, v.bytes, v.rank, v.size, v.spin_seconds, v.deadline_seconds); }
   void read_fields(AddUp& v) { fill(v.shm, v.partial, v.total); }
   void read_fields(Gather& v) { fill(v.shm, v.part, v.whole, v.column); }
+
+  void read_fields(DeltaRule& v) {
+    fill(v.queries, v.keys, v.values, v.decays, v.strengths, v.rates, v.decay_bias);
+    fill(v.states, v.slots, v.heads, v.key_dim, v.value_dim, v.runs, v.out);
+  }
 
   void read_fields(Adjustments& v) {
     fill(v.vocab, v.bias, v.history, v.mask, v.repetition_penalty, v.presence_penalty, v.frequency_penalty);

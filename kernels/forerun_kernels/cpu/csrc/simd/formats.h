@@ -112,6 +112,10 @@ struct Quantized {
   static constexpr Index zeros_start(int vector) { return 2 * kPanel + vector * kLanes; }
   static constexpr int shift(int input) { return input % 4 * 8 + input % kWordCodes / 4 * 4; }
 
+  static FORERUN_INLINE uint32_t word(const uint8_t* codes) {
+    return Bits == 8 ? load<uint32_t>(codes) : load<uint32_t>(codes) | load<uint32_t>(codes + 4) << 4;
+  }
+
   static FORERUN_INLINE Floats scales(const char* header, int vector) {
     return widen_half(load<Halves>(header + scales_start(vector)));
   }

@@ -13,6 +13,9 @@
 #include "activations.h"
 #include "attention.h"
 #include "bandwidth.h"
+#include "convolution.h"
+#include "delta_rule.h"
+#include "experts.h"
 #include "linear.h"
 #include "logits.h"
 #include "packing.h"
@@ -34,6 +37,9 @@ constexpr KernelSet kKernelSet = {
     .store = store,
     .attend = attend,
     .glu = glu,
+    .mix_experts = mix_experts,
+    .convolve = convolve,
+    .delta_rule = delta_rule,
     .scale = scale,
     .soft_cap = soft_cap,
     .take_rows = take_rows,

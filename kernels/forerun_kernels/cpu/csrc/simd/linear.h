@@ -3,6 +3,7 @@
 #pragma once
 
 #include "formats.h"
+#include "rowwise.h"
 
 namespace forerun {
 namespace {
@@ -13,6 +14,8 @@ constexpr Index kBandRows = 96;
 constexpr Index kStretchBytes = kPlanar ? 8 << 10 : 16 << 10;
 // In a plane, prefetches from further ahead than the hardware's own disturb those.
 constexpr Index kPrefetchBytes = kPlanar ? 384 : 8 << 10;
+// Prefetches change their course only between stretches, so those are short where they cross to another matrix.
+constexpr Index kCrossingBytes = 2 << 10;
 // Beside planes the headers are too slow a stream for the hardware to follow.
 constexpr Index kHeaderPrefetchBytes = 512;
 
@@ -58,9 +61,9 @@ __attribute__((noinline)) void multiply_tile(const Stretch<W>& stretch, Index ro
 
 // For a format that multiplies a whole group at once.
 template <class W, int R>
-  requires(W::kInputStrips > 1)
-__attribute__((noinline)) void multiply_tile(const Stretch<W>& stretch, Index row, Floats (*saved)[kPanelVectors],
-                                             Prefetcher& prefetcher) {
+requires(W::kInputStrips > 1)
+    __attribute__((noinline)) void multiply_tile(const Stretch<W>& stretch, Index row, Floats (*saved)[kPanelVectors],
+                                                 Prefetcher& prefetcher) {
   if (stretch.first) memset(saved, 0, sizeof(Sums<R>));
   Prefetcher ahead = prefetcher;
   const char* header = stretch.header;
@@ -76,19 +79,38 @@ __attribute__((noinline)) void multiply_tile(const Stretch<W>& stretch, Index ro
   prefetcher = ahead;
 }
 
+// Prefetches that would pass the end of one matrix's weights, or of its first plane, go on at the start of the next.
+struct Crossing {
+  uintptr_t end = UINTPTR_MAX, next = 0;
+
+  Crossing() = default;
+  Crossing(const Matrix& from, const Matrix& to)
+      : end(uintptr_t(from.data + from.plane_bytes)), next(uintptr_t(to.data)) {}
+
+  bool passed_at(const char* data, Index offset) const { return uintptr_t(data) + offset >= end; }
+
+  const void* at(const char* data, Index offset) const {
+    return reinterpret_cast<const void*>(uintptr_t(data) + offset + (passed_at(data, offset) ? next - end : 0));
+  }
+};
+
 template <class W>
-void multiply_panel(const Panel<W>& panel, const typename W::Input* inputs, Index rows, Sums<kBandRows>& sums) {
+void multiply_panel(const Panel<W>& panel, const typename W::Input* inputs, Index rows, Floats (*sums)[kPanelVectors],
+                    Crossing crossing = {}) {
   Pieces tiles(rows, W::kTileRows);
   bool reused = tiles.count > 1;
   Prefetcher prefetcher(tiles.count);
   Index groups = reused ? max<Index>(1, kStretchBytes / panel.group_bytes()) : panel.groups();
   Index distance = kPrefetchBytes + (reused ? groups * panel.group_stride() : 0);
+  if (!reused && crossing.passed_at(panel.data, groups * panel.group_stride() + distance)) {
+    groups = max<Index>(1, kCrossingBytes / panel.group_bytes());
+  }
   for (Index group = 0; group * panel.group_strips < panel.strips; group += groups) {
     Index strip = group * panel.group_strips;
     Index strips = min(groups * panel.group_strips, panel.strips - strip);
     const typename W::Input* first = inputs + strip / W::kInputStrips * rows;
     Stretch<W> stretch{panel.header(group), panel.strip(strip), strips, panel.group_strips, first, rows, group == 0};
-    Prefetcher ahead = prefetcher.at(stretch.weights.data + distance);
+    Prefetcher ahead = prefetcher.at(crossing.at(stretch.weights.data, distance));
     for (Index tile = 0; tile < tiles.count; ++tile) {
       Index row = tiles.begin(tile);
       with_constant<W::kTileRows>(tiles.size(tile),
@@ -97,14 +119,26 @@ void multiply_panel(const Panel<W>& panel, const typename W::Input* inputs, Inde
   }
 }
 
-void write_panel(const Linear& op, Index panel, Index first_row, Index rows, const Sums<kBandRows>& sums) {
-  const float* bias = bias_of(op.matrix, panel);
-  Index width = min<Index>(kPanel, op.out.width - panel * kPanel);
-  for (Index r = 0; r < rows; ++r) {
-    float* out = op.out.data + (first_row + r) * op.out.stride + panel * kPanel;
+// Turns a panel's sums into its outputs.
+class Epilogue {
+ public:
+  Epilogue(const Matrix& matrix, Index panel) : bias_(bias_of(matrix, panel)) {}
+
+  FORERUN_INLINE void fetch() const { prefetch<kPanel * sizeof(float)>(uintptr_t(bias_)); }
+  FORERUN_INLINE Floats operator()(Floats sums, int vector) const { return sums + load(bias_ + vector * kLanes); }
+
+ private:
+  const float* bias_;
+};
+
+void write_panel(const Matrix& matrix, Index panel, const Sums<kBandRows>& sums, View band, bool add) {
+  const Epilogue finish(matrix, panel);
+  Index width = min<Index>(kPanel, band.width - panel * kPanel);
+  for (Index r = 0; r < band.rows; ++r) {
+    float* out = row_of(band, r) + panel * kPanel;
     for (Index column = 0; column < width; column += kLanes) {
-      Floats result = sums[r][column / kLanes] + load(bias + column);
-      save(out + column, op.add ? load(out + column, width - column) + result : result, width - column);
+      Floats result = finish(sums[r][column / kLanes], column / kLanes);
+      save(out + column, add ? load(out + column, width - column) + result : result, width - column);
     }
   }
 }
@@ -150,7 +184,8 @@ void linear_in(const Linear& op, Threads& threads) {
     Index band = task / op.matrix.panels, panel = task % op.matrix.panels;
     Sums<kBandRows> sums;
     multiply_panel(Panel<W>(op.matrix, panel), inputs + bands.begin(band) * parts, bands.size(band), sums);
-    write_panel(op, panel, bands.begin(band), bands.size(band), sums);
+    write_panel(op.matrix, panel, sums,
+                {row_of(op.out, bands.begin(band)), bands.size(band), op.out.width, op.out.stride}, op.add);
   });
 }
 

@@ -38,8 +38,14 @@ template <class T>
 void pack_panel(Dense<T>, const Unpacked& source, const Matrix& matrix, Index index) {
   for_each_run<Dense<T>>(matrix, index, [&](auto strip, int column, Index start, int count) {
     const T* weights = static_cast<const T*>(source.weights) + start;
+    // Where a pair's parts are interleaved, two inputs move as one word.
+    int whole = pair_offset<T>(0, 1) == 1 ? count / 2 * 2 : 0;
     FORERUN_UNROLL
-    for (int input = 0; input < count; ++input) {
+    for (int input = 0; input < whole; input += 2) {
+      save(strip.at(input / 2, column / kLanes) + column % kLanes * sizeof(uint32_t), load<uint32_t>(weights + input));
+    }
+    FORERUN_UNROLL
+    for (int input = whole; input < count; ++input) {
       T* pair = reinterpret_cast<T*>(strip.at(input / 2, column / kLanes));
       pair[pair_offset<T>(column % kLanes, input % 2)] = weights[input];
     }
@@ -67,16 +73,23 @@ void pack_panel(Fixed, const Unpacked& source, const Matrix& matrix, Index index
 }
 #endif
 
+// For a format with a word of codes in each step: W::word makes one from W::kWordCodes bytes.
+template <class W>
+void pack_codes(const Unpacked& source, const Matrix& matrix, Index index) {
+  for_each_run<W>(matrix, index, [&](auto strip, int column, Index start, int count) {
+    uint8_t codes[kStrip] = {};
+    memcpy(codes, static_cast<const uint8_t*>(source.weights) + start, count);
+    FORERUN_UNROLL
+    for (int step = 0; step < W::kStripSteps; ++step) {
+      save(strip.at(step, column / kLanes) + column % kLanes * sizeof(uint32_t), W::word(codes + step * W::kWordCodes));
+    }
+  });
+}
+
 template <int Bits>
 void pack_panel(Quantized<Bits>, const Unpacked& source, const Matrix& matrix, Index index) {
   using W = Quantized<Bits>;
-  for_each_run<W>(matrix, index, [&](auto strip, int column, Index start, int count) {
-    const uint8_t* codes = static_cast<const uint8_t*>(source.weights) + start;
-    for (int input = 0; input < count; ++input) {
-      char* word = strip.at(input / W::kWordCodes, column / kLanes) + column % kLanes * sizeof(uint32_t);
-      word[W::shift(input) / 8] |= codes[input] << W::shift(input) % 8;
-    }
-  });
+  pack_codes<W>(source, matrix, index);
   Panel<W> panel(matrix, index);
   for (Index column = 0; column < min<Index>(kPanel, matrix.outputs - index * kPanel); ++column) {
     for (Index group = 0, at = (index * kPanel + column) * panel.groups(); group < panel.groups(); ++group, ++at) {
