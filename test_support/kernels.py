@@ -5,10 +5,11 @@ from dataclasses import replace
 import torch
 from torch.nn.functional import gelu, silu
 
-from forerun_kernels.protocol import Activation, Quantized, Rows
+from forerun_kernels.protocol import Activation, Minifloats, Quantized, Rows
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 FORMATS = [*FLOATS, (8, 64), (8, 128), (4, 32), (4, 96)]
+MINIFLOATS = [("e4m3", 32), ("e4m3", 128), ("e4m3", 384), ("e4m3", 4096), ("e2m1", 16), ("e2m1", 32)]
 ACTIVATIONS = [Activation("silu"), Activation("gelu"), Activation("sigmoid"), Activation("clamped", 1.702, 1.5)]
 
 
@@ -37,10 +38,12 @@ def same_bits(first, second):
 
 
 def random_weight(outputs, inputs, form):
-    """A weight for `pack`, in a dtype or as (bits, group size), and the values that it stands for."""
+    """A weight for `pack`, in a dtype or as (bits or minifloat, group size), and the values that it stands for."""
     if isinstance(form, torch.dtype):
         weight = (torch.randn(outputs, inputs) * inputs**-0.5).to(form)
         return weight, weight.double()
+    if isinstance(form[0], str):
+        return _random_minifloats(outputs, inputs, *form)
     bits, group_size = form
     groups = -(-inputs // group_size)
     codes = torch.randint(2**bits, (outputs, inputs), dtype=torch.uint8)
@@ -49,6 +52,26 @@ def random_weight(outputs, inputs, form):
     group = torch.arange(inputs) // group_size
     values = (codes.double() - zeros[:, group]) * scales[:, group]
     return Quantized(codes, scales, zeros, bits, group_size), values
+
+
+def minifloat_values(kind):
+    """What each code stands for, from its sign, exponent and mantissa. E4M3's two NaNs come out as ±480."""
+    exponent_bits, mantissa_bits = int(kind[1]), int(kind[3])
+    codes = torch.arange(2 ** (exponent_bits + mantissa_bits))
+    exponents, fractions = codes >> mantissa_bits, codes % 2**mantissa_bits / 2**mantissa_bits
+    sizes = (fractions + (exponents > 0)).double() * 2.0 ** (exponents.clamp(min=1) + 1 - 2 ** (exponent_bits - 1))
+    return torch.cat([sizes, -sizes])
+
+
+def _random_minifloats(outputs, inputs, kind, group_size):
+    table = minifloat_values(kind)
+    bits, dtype = (8, torch.float32) if kind == "e4m3" else (4, torch.bfloat16)
+    codes = torch.randint(len(table), (outputs, inputs))
+    codes[table[codes].abs() > 448] = 0
+    scales = (torch.rand(outputs, -(-inputs // group_size)) + 0.5).to(dtype)
+    row_scales = (torch.rand(outputs) + 0.5) * inputs**-0.5 / float(table.std())
+    values = table[codes] * scales[:, torch.arange(inputs) // group_size] * row_scales[:, None]
+    return Minifloats(codes.byte(), scales, row_scales, bits, group_size), values
 
 
 def ordered_weight(outputs, inputs, form):

@@ -6,15 +6,16 @@ from functools import partial
 import numpy as np
 import torch
 
-from forerun_kernels.protocol import Rows
+from forerun_kernels.protocol import DeltaInputs, Routing, Rows, Runs
 from forerun_kernels.reference import ReferenceKernels
 from forerun_kernels.sampling import SampleRow, SampleRule
-from test_support.kernels import ACTIVATIONS, FLOATS, FORMATS, ints, ordered_weight, random_weight
+from test_support.kernels import ACTIVATIONS, FLOATS, FORMATS, MINIFLOATS, ints, ordered_weight, random_weight
 
 
 def check_odd_shapes(kernels, seed):
     matrices = partial(_matrices, fixed_point=getattr(kernels, "isa", None) == "avx2")
-    for calls, tolerance in (matrices, 1e-3), (_rounding, 0.3), (_rowwise, 1e-4), (_attention, 1e-4), (_sampler, 1e-4):
+    close = _rowwise, _attention, _experts, _convolution, _delta_rule, _sampler
+    for calls, tolerance in (matrices, 1e-3), (_minifloats, 1e-3), (_rounding, 0.3), *((each, 1e-4) for each in close):
         results = []
         for each in kernels, ReferenceKernels():
             torch.manual_seed(seed)
@@ -38,6 +39,14 @@ def _matrices(kernels, rng, fixed_point):
     yield out / 127 if fixed_point and form == torch.bfloat16 else out  # that error grows with the inputs' size
     if not ordered:
         yield _embedded(kernels, matrix, [outputs - 1, *rng.choices(range(outputs), k=rows - 1)])
+
+
+def _minifloats(kernels, rng):
+    rows, outputs, inputs = _size(rng, 40), _size(rng, 100), _size(rng, 600)
+    matrix = kernels.pack(random_weight(outputs, inputs, rng.choice(MINIFLOATS))[0], torch.randn(outputs))
+    out = torch.randn(rows, outputs)
+    kernels.linear(torch.randint(2, (rows, inputs)) * 254.0 - 127, matrix, out, add=rng.random() < 0.5)
+    yield out
 
 
 def _rounding(kernels, rng):
@@ -85,6 +94,42 @@ def _attention(kernels, rng):
     sinks = rng.choice([None, torch.randn(queries.shape[1] // head_dim)])
     kernels.attend(queries, cache, rows(last), out, rng.choice([0, _size(rng, 300)]), rng.choice([None, 0.1]), sinks)
     yield out
+
+
+def _experts(kernels, rng):
+    rows, count, hidden, width = _size(rng, 20), _size(rng, 20), _size(rng, 100), _size(rng, 70)
+    gate_ups, downs = (
+        [kernels.pack(random_weight(*shape, torch.float32)[0], torch.randn(shape[0])) for _ in range(count)]
+        for shape in [(2 * width, hidden), (hidden, width)]
+    )
+    routing = Routing(min(count, _size(rng, 5)), rng.random() < 0.5, rng.choice([None, torch.rand(count)]))
+    x, logits, out = torch.randn(rows, hidden), torch.randn(rows, count), torch.empty(rows, hidden)
+    kernels.mix_experts(x, logits, routing, kernels.group_experts(gate_ups, downs), rng.choice(ACTIVATIONS), out)
+    yield out
+
+
+def _two_runs(rng, rows):
+    """The second ends in the last row, and saves to the last of three slots."""
+    cut, saves = rng.randrange(rows), torch.full((rows, 2), -1)
+    saves[rng.randrange(cut, rows), 0], saves[-1, 1] = 1, 2
+    return Runs(ints([[0, cut, rng.choice([-1, 0])], [cut, rows - cut, 2]]), ints(saves))
+
+
+def _convolution(kernels, rng):
+    rows, taps, width = _size(rng, 20), rng.randint(2, 8), _size(rng, 700)
+    states, out = torch.randn(3, taps - 1, width), torch.empty(rows, width)
+    kernels.convolve(torch.randn(rows, width), torch.randn(taps, width), states, _two_runs(rng, rows), out)
+    return states, out
+
+
+def _delta_rule(kernels, rng):
+    rows, key_heads, key_dim, value_dim = _size(rng, 10), _size(rng, 2), _size(rng, 70), _size(rng, 130)
+    heads = key_heads * _size(rng, 3)
+    widths = key_heads * key_dim, key_heads * key_dim, heads * value_dim, heads, heads
+    x = DeltaInputs(*(torch.randn(rows, width) for width in widths), torch.rand(heads), torch.randn(heads))
+    states, out = torch.randn(3, heads, key_dim, value_dim), torch.empty_like(x.values)
+    kernels.delta_rule(x, states, _two_runs(rng, rows), out)
+    return states, out
 
 
 def _sampler(kernels, rng):

@@ -6,13 +6,15 @@ import torch
 from torch import zeros
 
 from forerun_kernels.cpu import CpuKernels, extension
-from forerun_kernels.protocol import Activation, Quantized, Rows
+from forerun_kernels.protocol import SILU, Activation, DeltaInputs, Minifloats, Quantized, Routing, Rows, Runs
 from forerun_kernels.sampling import SampleRow, SampleRule
 from test_support.backends import CPU_NAMES, back_end
 from test_support.kernels import ints
 
 cpu = back_end(CPU_NAMES[0])
 matrix = cpu.pack(zeros(6, 8))
+down = cpu.pack(zeros(8, 3))
+experts = cpu.group_experts([matrix] * 2, [down] * 2)
 cache = cpu.new_cache(2, 4, 1, 8, torch.float32)
 
 
@@ -22,6 +24,24 @@ def place(position=0, sequence=0, table=(0, 1)):
 
 def four_bit(code=0, groups=1, order=None):
     return Quantized(torch.full((2, 32), code).byte(), zeros(2, groups).half(), zeros(2, 1).byte(), 4, 32, order)
+
+
+def minifloats(bits=4, group_size=32, scales=torch.bfloat16, row_scales=2):
+    return Minifloats(zeros(2, 32).byte(), zeros(2, 1, dtype=scales), zeros(row_scales), bits, group_size)
+
+
+def mix(rows=1, logits=2, top_k=1, scales=None, grouped=experts):
+    cpu.mix_experts(zeros(rows, 8), zeros(rows, logits), Routing(top_k, True, scales), grouped, SILU, zeros(rows, 8))
+
+
+def convolve(taps=2, kept=1, table=(0, 1, 0), saves=1, in_place=False):
+    x, runs = zeros(1, 8), Runs(ints([table]), ints([[0, 0]] * saves))
+    cpu.convolve(x, zeros(taps, 8), zeros(1, kept, 8), runs, x if in_place else zeros(1, 8))
+
+
+def delta_rule(keys=4, values=6, states=(1, 2, 4, 3)):
+    x = DeltaInputs(*(zeros(1, width) for width in (keys, keys, values, 2, 2)), zeros(2), zeros(2))
+    cpu.delta_rule(x, zeros(states), Runs(ints([[0, 1, 0]]), ints([[0, 0]])), None)
 
 
 def sample(rule, **row):
@@ -57,6 +77,30 @@ MALFORMED = {
     "weight is empty": lambda: cpu.pack(zeros(6, 0)),
     "do not fit in 4 bits": lambda: cpu.pack(four_bit(code=16)),
     "scales has shape": lambda: cpu.pack(four_bit(groups=2)),
+    "4 bits cannot have groups of 64": lambda: cpu.pack(minifloats(group_size=64)),
+    "8 bits cannot have groups of 16": lambda: cpu.pack(minifloats(8, 16)),
+    "scales is torch.float32": lambda: cpu.pack(minifloats(scales=torch.float32)),
+    "row_scales has shape": lambda: cpu.pack(minifloats(row_scales=1)),
+    "cannot be of minifloats": lambda: cpu.embed(cpu.pack(minifloats()), ints([0]), zeros(1, 32)),
+    "0 gate_ups": lambda: cpu.group_experts([], []),
+    "2 gate_ups and 1 downs": lambda: cpu.group_experts([matrix] * 2, [down]),
+    "gate_ups do not all": lambda: cpu.group_experts([down], [down]),
+    "downs do not all": lambda: cpu.group_experts([matrix] * 2, [down, matrix]),
+    "differ in format": lambda: cpu.group_experts([matrix, cpu.quantize(matrix, 8, 32)], [down] * 2),
+    "expert's columns": lambda: cpu.group_experts([cpu.pack(four_bit(order=ints(range(32))))], [down]),
+    "from group_experts": lambda: mix(grouped=matrix),
+    "top_k must be from 1 to 2, not 3": lambda: mix(top_k=3),
+    "top_k must be from 1 to 2, not 0": lambda: mix(top_k=0),
+    "logits has shape": lambda: mix(logits=3),
+    r"scales has shape \[1\]": lambda: mix(scales=zeros(1)),
+    "taps, not 9": lambda: convolve(taps=9, kept=8),
+    "states has shape": lambda: convolve(kept=2),
+    "table has shape": lambda: convolve(table=(0, 1)),
+    "saves has shape": lambda: convolve(saves=2),
+    "in place": lambda: convolve(in_place=True),
+    "keys of 12": lambda: delta_rule(keys=12),
+    r"values has shape \[1, 5\]": lambda: delta_rule(values=5),
+    "value_heads, key_dim": lambda: delta_rule(states=(2, 4, 3)),
     "quantized already": lambda: cpu.quantize(cpu.pack(four_bit()), 4, 32),
     "4 or 8 bits": lambda: cpu.quantize(matrix, 3, 32),
     "multiple of 32": lambda: cpu.quantize(matrix, 4, 48),
@@ -108,6 +152,7 @@ def test_an_empty_batch_does_nothing():
     cpu.linear(zeros(0, 8), matrix, zeros(0, 6))
     cpu.store(zeros(0, 8), zeros(0, 8), cache, nowhere)
     cpu.attend(zeros(0, 8), cache, nowhere, zeros(0, 8))
+    mix(rows=0)
     assert cpu.sample(zeros(0, 8), []) == []
 
 

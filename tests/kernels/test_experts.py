@@ -1,4 +1,5 @@
 import gc
+from itertools import pairwise
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from test_support.backends import CPU_NAMES, NAMES, back_end
 from test_support.kernels import (
     ACTIVATIONS,
     FORMATS,
+    MINIFLOATS,
     blank,
     gated,
     linear,
@@ -62,7 +64,7 @@ def test_a_row_is_the_weighted_sum_of_its_best_experts(kernels, activation, top_
     torch.testing.assert_close(out.double(), expected, rtol=0, atol=2e-5)
 
 
-@pytest.mark.parametrize(("form", "down_form"), [*zip(FORMATS, FORMATS[1:] + FORMATS[:1], strict=True)], ids=str)
+@pytest.mark.parametrize(("form", "down_form"), [*pairwise(FORMATS + MINIFLOATS + FORMATS[:1])], ids=str)
 def test_an_expert_has_the_bits_of_linear_glu_and_linear(kernels, form, down_form):
     mixture, x, logits = Mixture(kernels, 3, 150, 70, form, down_form), torch.randn(20, 150), torch.randn(20, 3)
     each = torch.stack([mixture.by_other_kernels(x, expert) for expert in range(3)])

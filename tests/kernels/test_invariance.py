@@ -4,12 +4,22 @@ import pytest
 import torch
 
 from test_support.backends import NAMES, back_end
-from test_support.kernels import FLOATS, FORMATS, Paged, blank, linear, ordered_weight, random_weight, same_bits
+from test_support.kernels import (
+    FLOATS,
+    FORMATS,
+    MINIFLOATS,
+    Paged,
+    blank,
+    linear,
+    ordered_weight,
+    random_weight,
+    same_bits,
+)
 
 pytestmark = pytest.mark.parametrize("name", NAMES)
 
 
-@pytest.mark.parametrize("form", FORMATS, ids=str)
+@pytest.mark.parametrize("form", FORMATS + MINIFLOATS[1::2], ids=str)
 def test_linear_ignores_the_batch_and_the_threads(name, form):
     matrix = back_end(name).pack(random_weight(70, 1100, form)[0], torch.randn(70))
     x = torch.randn(200, 1100)
@@ -27,7 +37,7 @@ def test_linear_with_an_order_ignores_the_batch_and_the_threads(name):
         assert same_bits(linear(back_end(name, threads=1 + size % 3), x[chosen], matrix), whole[chosen])
 
 
-@pytest.mark.parametrize("form", FORMATS, ids=str)
+@pytest.mark.parametrize("form", FORMATS + MINIFLOATS, ids=str)
 def test_a_nan_in_linear_stays_in_its_row(name, form):
     kernels = back_end(name)
     matrix, x = kernels.pack(random_weight(20, 50, form)[0]), torch.randn(3, 50)

@@ -23,7 +23,7 @@ from forerun_kernels.cpu.storage import (
     own_order,
 )
 from forerun_kernels.host import HostPlatform, usable_cores
-from forerun_kernels.protocol import SILU, Activation, DeltaInputs, Quantized, Routing, Rows, Runs
+from forerun_kernels.protocol import SILU, Activation, DeltaInputs, Minifloats, Quantized, Routing, Rows, Runs
 from forerun_kernels.sampling import Sampled, SampleRow
 
 
@@ -64,12 +64,12 @@ class CpuKernels:
     def description(self) -> str:
         return f"cpu ({self.isa}, {self.threads} thread{'s' * (self.threads > 1)})"
 
-    def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> CpuMatrix:
+    def pack(self, weight: Tensor | Quantized | Minifloats, bias: Tensor | None = None) -> CpuMatrix:
         source = Unpacked(weight, bias)
         shape = source.outputs, source.columns
         handle, nbytes = self._native.pack(self._backend, source.addresses, source.format, *shape, source.group_size)
         if not isinstance(weight, Quantized):
-            return CpuMatrix(handle, nbytes, self.isa, *shape, source.format, 0)
+            return CpuMatrix(handle, nbytes, self.isa, *shape, source.format, source.group_size)
         order = own_order(weight)
         nbytes += 0 if order is None else order.nbytes
         return CpuMatrix(
@@ -98,6 +98,8 @@ class CpuKernels:
     def embed(self, table: CpuMatrix, tokens: Tensor, out: Tensor) -> None:
         if table.order is not None:
             raise ValueError("a table's columns cannot have an order")
+        if table.minifloats:
+            raise ValueError("a table cannot be of minifloats")
         result = view("out", out, width=table.inputs)
         fields = self._handle(table), address("tokens", tokens, torch.int32, result[1]), result
         self._call(self._native.record_embed, fields, table, tokens, out)

@@ -7,11 +7,16 @@ import torch
 from torch import Tensor
 
 from forerun_kernels.cpu.arguments import address, matrix_shape
-from forerun_kernels.protocol import Quantized
+from forerun_kernels.protocol import Minifloats, Quantized
 
 # In the order of `Format` in csrc/operations.h.
 _FLOAT_FORMATS = (torch.bfloat16, torch.float16, torch.float32)
 _CODE_FORMATS = (8, 4)
+_E4M3, _E2M1_16, _E2M1_32 = 5, 6, 7
+
+_STRIP = 32  # as `kStrip`
+# A product keeps whole groups in the L1 cache, so longer ones are cut up, with their scale repeated.
+_MOST_E4M3_STRIPS = 8
 
 
 @dataclass(frozen=True)
@@ -22,12 +27,16 @@ class CpuMatrix:
     outputs: int
     inputs: int
     format: int
-    group_size: int  # 0 for plain floats
+    group_size: int  # the inputs that share a header, or 0 for plain floats
     order: Tensor | None = None  # as in `Quantized`
 
     @property
     def quantized(self) -> bool:
         return self.format >= len(_FLOAT_FORMATS)
+
+    @property
+    def minifloats(self) -> bool:
+        return self.format >= _E4M3
 
 
 @dataclass(frozen=True)
@@ -86,29 +95,54 @@ def own_order(weight: Quantized) -> Tensor | None:
     return order
 
 
+def _minifloat_layout(weight: Minifloats, inputs: int) -> tuple[int, int]:
+    """The format, and the inputs that share a header."""
+    size = weight.group_size
+    if weight.bits == 4 and size in (16, 32):
+        return _E2M1_16 if size == 16 else _E2M1_32, _STRIP
+    if weight.bits != 8 or size <= 0 or size % _STRIP:
+        raise ValueError(f"minifloats of {weight.bits} bits cannot have groups of {size}")
+    sizes = (strips * _STRIP for strips in range(_MOST_E4M3_STRIPS, 0, -1))
+    return _E4M3, next(part for part in sizes if size % part == 0 or size >= inputs)
+
+
 class Unpacked:
     """Contiguous weights and their bias, kept alive while the extension packs them."""
 
-    def __init__(self, weight: Tensor | Quantized, bias: Tensor | None) -> None:
+    def __init__(self, weight: Tensor | Quantized | Minifloats, bias: Tensor | None) -> None:
         self._tensors: list[Tensor] = []
-        self.outputs, self.columns = matrix_shape("weight", weight.codes if isinstance(weight, Quantized) else weight)
+        self.outputs, self.columns = matrix_shape("weight", weight if isinstance(weight, Tensor) else weight.codes)
         if self.outputs == 0 or self.columns == 0:
             raise ValueError("weight is empty")
         if isinstance(weight, Quantized):
             self.format, self.group_size = code_format(weight.bits, weight.group_size), weight.group_size
             parts = self._quantized_parts(weight)
+        elif isinstance(weight, Minifloats):
+            self.format, self.group_size = _minifloat_layout(weight, self.columns)
+            parts = self._minifloat_parts(weight)
         else:
             self.format, self.group_size = float_format(weight.dtype), 0
-            parts = self._hold("weight", weight, weight.dtype, self.columns), 0, 0
+            parts = self._hold("weight", weight, weight.dtype, self.columns), 0, 0, 0
         self.addresses = *parts, 0 if bias is None else self._hold("bias", bias.float(), torch.float32)
 
-    def _quantized_parts(self, weight: Quantized) -> tuple[int, int, int]:
-        codes = self._hold("codes", weight.codes, torch.uint8, self.columns)
-        if int(weight.codes.max()) >> weight.bits:
-            raise ValueError(f"codes do not fit in {weight.bits} bits")
+    def _quantized_parts(self, weight: Quantized) -> tuple[int, int, int, int]:
         groups = -(-self.columns // weight.group_size)
-        scales = self._hold("scales", weight.scales, torch.float16, groups)
-        return codes, scales, self._hold("zeros", weight.zeros, torch.uint8, groups)
+        codes, scales = self._codes(weight), self._hold("scales", weight.scales, torch.float16, groups)
+        return codes, scales, self._hold("zeros", weight.zeros, torch.uint8, groups), 0
+
+    def _minifloat_parts(self, weight: Minifloats) -> tuple[int, int, int, int]:
+        codes, dtype = self._codes(weight), torch.float32 if weight.bits == 8 else torch.bfloat16
+        scales = self._hold("scales", weight.scales, dtype, -(-self.columns // weight.group_size))
+        if weight.bits == 8 and self.group_size != weight.group_size:
+            groups = torch.arange(0, self.columns, self.group_size) // weight.group_size
+            scales = self._hold("scales", weight.scales[:, groups], dtype, len(groups))
+        return codes, scales, 0, self._hold("row_scales", weight.row_scales, torch.float32)
+
+    def _codes(self, weight: Quantized | Minifloats) -> int:
+        codes = self._hold("codes", weight.codes, torch.uint8, self.columns)
+        if weight.bits < 8 and int(weight.codes.max()) >> weight.bits:
+            raise ValueError(f"codes do not fit in {weight.bits} bits")
+        return codes
 
     def _hold(self, name: str, tensor: Tensor, dtype: torch.dtype, *width: int) -> int:
         self._tensors.append(tensor.contiguous())

@@ -13,7 +13,8 @@ using Index = int64_t;
 // In an index buffer that allows it: no row, or no slot.
 constexpr int32_t kNone = -1;
 
-enum class Format { bfloat16, float16, float32, int8, int4 };
+// E2M1 comes with a scale for every 16 inputs or for every 32.
+enum class Format { bfloat16, float16, float32, int8, int4, e4m3, e2m1_16, e2m1_32 };
 
 // A float32 matrix with contiguous columns.
 struct View {
@@ -21,7 +22,8 @@ struct View {
   Index rows, width, stride;
 };
 
-// Weights in panels of adjacent outputs, each stored in the order it is read, and then the bias.
+// Weights in panels of adjacent outputs, each stored in the order it is read, then the bias, and then the row
+// scales of minifloats.
 struct Matrix {
   Format format;
   Index outputs, inputs, group_size;
@@ -31,11 +33,12 @@ struct Matrix {
   char* data;
 };
 
-// Row-major weights. Only quantized ones have scales and zeros.
+// Row-major weights. Quantized ones have scales and zeros, and minifloats have scales and row scales.
 struct Unpacked {
   const void* weights;
-  const uint16_t* scales;
+  const void* scales;
   const uint8_t* zeros;
+  const float* row_scales;
   const float* bias;
 };
 

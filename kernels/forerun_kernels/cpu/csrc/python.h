@@ -110,7 +110,7 @@ class Items {
 
   void read_fields(View& v) { fill(v.data, v.rows, v.width, v.stride); }
   void read_fields(Rows& v) { fill(v.positions, v.sequences, v.tables, v.table_count, v.table_width); }
-  void read_fields(Unpacked& v) { fill(v.weights, v.scales, v.zeros, v.bias); }
+  void read_fields(Unpacked& v) { fill(v.weights, v.scales, v.zeros, v.row_scales, v.bias); }
   void read_fields(Embed& v) { fill(v.table, v.tokens, v.out); }
   void read_fields(RmsNorm& v) { fill(v.x, v.weight, v.width, v.eps, v.out); }
   void read_fields(Linear& v) { fill(v.x, v.order, v.matrix, v.out, v.add); }

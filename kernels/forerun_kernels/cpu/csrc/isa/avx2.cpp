@@ -12,6 +12,7 @@ constexpr int kPanelVectors = 3;
 constexpr bool kPlanar = true;
 constexpr int kDenseTileRows = 4;
 constexpr int kQuantizedTileRows = 4;
+constexpr int kE4m3TileRows = 4;
 constexpr int kTileQueries = 3;
 
 FORERUN_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
@@ -46,6 +47,11 @@ FORERUN_INLINE Ints dot_shorts(Ints sum, Words weights, Words inputs) {
 
 FORERUN_INLINE Ints add_neighbours(__m256i shorts) { return Ints(_mm256_madd_epi16(shorts, _mm256_set1_epi16(1))); }
 
+FORERUN_INLINE Words e2m1_integers(Words codes) {
+  __m128i table = _mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0);
+  return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), __m256i(codes)));
+}
+
 template <int Bits>
 struct CodeDot;
 
@@ -67,6 +73,7 @@ struct CodeDot<8> {
 template <>
 struct CodeDot<4> {
   static constexpr int kOffset = 0;
+  static constexpr bool kShortSums = true;
 
   static FORERUN_INLINE Ints add(Ints sum, Words codes, uint32_t inputs) {
     Ints products;

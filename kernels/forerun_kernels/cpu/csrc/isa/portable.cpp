@@ -9,6 +9,7 @@ constexpr int kPanelVectors = 3;
 constexpr bool kPlanar = false;
 constexpr int kDenseTileRows = 3;
 constexpr int kQuantizedTileRows = 2;
+constexpr int kE4m3TileRows = 3;
 constexpr int kTileQueries = 2;
 
 // Not fused, since the processor may have no instruction for that.
@@ -46,9 +47,18 @@ FORERUN_INLINE Floats widen_bytes(const uint8_t* bytes) {
   return convert<Floats>(Ints{bytes[0], bytes[1], bytes[2], bytes[3]});
 }
 
+// There may be no byte shuffle. Twice the eight sizes are 0, 1, 2, 3, 4, 6, 8 and 12.
+FORERUN_INLINE Words e2m1_integers(Words words) {
+  using Bytes = Vector<int8_t, 4 * kLanes>;
+  Bytes codes = Bytes(words), low = codes & 7, negative = codes > 7;
+  Bytes size = low + ((low > 4) & (low - 4)) + ((low == 7) & 2);
+  return Words((size ^ negative) - negative + 12);
+}
+
 template <int Bits>
 struct CodeDot {
   static constexpr int kOffset = 0;
+  static constexpr bool kShortSums = false;
 
   static FORERUN_INLINE Ints add(Ints sum, Words codes, uint32_t inputs) {
     using Shorts = Vector<int16_t, 2 * kLanes>;

@@ -1,6 +1,7 @@
 // The layout of each weight format, and how it multiplies one strip.
 #pragma once
 
+#include "byte_inputs.h"
 #include "elements.h"
 #include "panel.h"
 
@@ -88,6 +89,8 @@ using DenseBfloat16 = Fixed;
 using DenseBfloat16 = Dense<Bfloat16>;
 #endif
 
+FORERUN_INLINE Words unchanged(Words codes) { return codes; }
+
 // A header is kPanel float16 scales and then kPanel zero points. A step is a word for each output.
 // A word's bytes are four consecutive inputs; at 4 bits, their upper halves are the next four.
 template <int Bits>
@@ -101,19 +104,15 @@ struct Quantized {
   static constexpr uint32_t kLargestCode = (1 << Bits) - 1;
 
   using Strip = Steps<sizeof(Words)>;
-
-  // Each strip of inputs has its own scale, so that an outlier coarsens only 31 neighbours.
-  struct Input {
-    int8_t values[kStrip];
-    float scale, negated_sum;
-  };
+  using Input = ByteInputs<kStrip>;
 
   static constexpr Index scales_start(int vector) { return vector * sizeof(Halves); }
   static constexpr Index zeros_start(int vector) { return 2 * kPanel + vector * kLanes; }
   static constexpr int shift(int input) { return input % 4 * 8 + input % kWordCodes / 4 * 4; }
 
-  static FORERUN_INLINE uint32_t word(const uint8_t* codes) {
-    return Bits == 8 ? load<uint32_t>(codes) : load<uint32_t>(codes) | load<uint32_t>(codes + 4) << 4;
+  static FORERUN_INLINE void put(char* step, int lane, const uint8_t* codes) {
+    uint32_t word = load<uint32_t>(codes);
+    save(step + lane * sizeof word, Bits == 8 ? word : word | load<uint32_t>(codes + 4) << 4);
   }
 
   static FORERUN_INLINE Floats scales(const char* header, int vector) {
@@ -124,18 +123,7 @@ struct Quantized {
     return widen_bytes(reinterpret_cast<const uint8_t*>(header) + zeros_start(vector));
   }
 
-  static FORERUN_INLINE void prepare(const Floats (&x)[kStripVectors], Input& input) {
-    Floats sizes{}, sum{};
-    for (Floats part : x) sizes = max(magnitude(part), sizes);
-    float largest = max(max_of(sizes), 1e-30f);
-    for (int v = 0; v < kStripVectors; ++v) {
-      Floats rounded = nearest(x[v] * (127 / largest));
-      save(input.values + v * kLanes, convert<Vector<int8_t>>(convert<Ints>(rounded)));
-      sum += rounded;
-    }
-    input.scale = largest / 127;
-    input.negated_sum = -sum_of(sum);
-  }
+  static FORERUN_INLINE void prepare(const Floats (&x)[kStripVectors], Input& input) { input.round(x); }
 
   static FORERUN_INLINE Floats weights(const char* header, Strip strip, int input, int vector) {
     Words codes = load<Words>(strip.at(input / kWordCodes, vector)) >> shift(input) & kLargestCode;
@@ -157,21 +145,19 @@ struct Quantized {
       FORERUN_UNROLL
       for (int r = 0; r < R; ++r) {
         // Whole numbers below 2^24, so this is exact.
-        Floats dot = fma(zero, splat(x[r].negated_sum), convert<Floats>(CodeDot<Bits>::total(dots[r][v])));
+        Floats dot = fma(zero, splat(x[r].negated_sums[0]), convert<Floats>(CodeDot<Bits>::total(dots[r][v])));
         sums[r][v] = fma(dot, scale * x[r].scale, sums[r][v]);
       }
     }
   }
 
- private:
-  static constexpr int kFetchedSteps = kPlanar ? 4 : 1;
-
-  template <int R>
-  static FORERUN_INLINE void add_four(Strip strip, int input, const Input* x, Ints (&dots)[R][kPanelVectors]) {
+  // `Decode` turns each byte's code into the integer that is multiplied.
+  template <int R, Words (*Decode)(Words) = unchanged, class Bytes>
+  static FORERUN_INLINE void add_four(Strip strip, int input, const Bytes* x, Ints (&dots)[R][kPanelVectors]) {
     Words codes[kPanelVectors];
     FORERUN_UNROLL
     for (int v = 0; v < kPanelVectors; ++v) {
-      codes[v] = load<Words>(strip.at(input / kWordCodes, v)) >> shift(input) & kLargestCode * 0x01010101;
+      codes[v] = Decode(load<Words>(strip.at(input / kWordCodes, v)) >> shift(input) & kLargestCode * 0x01010101);
     }
     FORERUN_UNROLL
     for (int r = 0; r < R; ++r) {
@@ -181,6 +167,9 @@ struct Quantized {
       }
     }
   }
+
+ private:
+  static constexpr int kFetchedSteps = kPlanar ? 4 : 1;
 };
 
 template <class Visit>
@@ -190,8 +179,9 @@ void with_dense_format(Format format, Visit visit) {
   visit(Dense<float>{});
 }
 
+// The formats whose rows can be read back.
 template <class Visit>
-void with_format(Format format, Visit visit) {
+void with_table_format(Format format, Visit visit) {
   if (format == Format::int8) return visit(Quantized<8>{});
   if (format == Format::int4) return visit(Quantized<4>{});
   with_dense_format(format, visit);

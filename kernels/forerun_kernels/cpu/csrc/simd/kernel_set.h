@@ -1,13 +1,14 @@
 // The kernels, built from what the including file has defined:
 //
-//   kPanelVectors, kDenseTileRows, kQuantizedTileRows, kTileQueries     register tiles
-//   kPlanar                                                             the layout of matrices: see panel.h
-//   fma, set_lanes, widen_half, narrow_half, upper_halves, widen_bytes  vector primitives
+//   kPanelVectors, kDenseTileRows, kQuantizedTileRows, kE4m3TileRows, kTileQueries   register tiles
+//   kPlanar                                                                          the layout of matrices: see
+//   panel.h fma, set_lanes, widen_half, narrow_half, upper_halves, widen_bytes               vector primitives
+//   e2m1_integers   turns each byte's E2M1 code into twice its value, plus 12
 //   CodeDot<Bits>   `add` multiplies each lane's four codes, less kOffset, by four signed bytes, and `total` turns
-//                   one strip of such additions into a sum for each lane
+//                   one strip of such additions into a sum for each lane. With kShortSums, `add` sums in 16 bits.
 //
 // With FORERUN_FIXED_POINT, bfloat16 weights go through fixed.h, which needs widen_byte_words, nearest_shorts and
-// dot_shorts.
+// dot_shorts. With AVX-512 BF16, bfloat16 and E4M3 weights need narrow_pairs, dot_pairs and widen_e4m3.
 #pragma once
 
 #include "activations.h"

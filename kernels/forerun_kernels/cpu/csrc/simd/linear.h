@@ -2,7 +2,7 @@
 // only decide when the chain is continued.
 #pragma once
 
-#include "formats.h"
+#include "minifloats.h"
 #include "rowwise.h"
 
 namespace forerun {
@@ -79,6 +79,37 @@ requires(W::kInputStrips > 1)
   prefetcher = ahead;
 }
 
+// For a format that scales each group's sums of floats. Those take the registers, and the totals stay in memory.
+template <class W, int R>
+requires(W::kScalesSums)
+    __attribute__((noinline)) void multiply_tile(const Stretch<W>& stretch, Index row, Floats (*saved)[kPanelVectors],
+                                                 Prefetcher& prefetcher) {
+  if (stretch.first) memset(saved, 0, sizeof(Sums<R>));
+  Prefetcher ahead = prefetcher;
+  const char* header = stretch.header;
+  typename W::Strip weights = stretch.weights;
+  const typename W::Input* inputs = stretch.inputs + row;
+  for (Index left = stretch.strips; left > 0; left -= stretch.group_strips) {
+    if (kPlanar) prefetch<W::kHeaderBytes>(uintptr_t(header) + kHeaderPrefetchBytes);
+    if (!kPlanar) ahead.after_reading<W::kHeaderBytes>();
+    Sums<R> sums = {};
+    for (Index strips = min(left, stretch.group_strips); strips > 0; --strips, inputs += stretch.rows) {
+      if (2 * R > W::kTileRows) prefetch<R * sizeof *inputs>(uintptr_t(inputs + stretch.rows));
+      W::template multiply<R>(weights, inputs, sums, ahead);
+      weights.skip(W::kStripSteps);
+    }
+    FORERUN_UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) {
+      Floats scale = load(header + v * sizeof(Floats));
+      FORERUN_UNROLL
+      for (int r = 0; r < R; ++r) saved[r][v] = fma(sums[r][v], scale, saved[r][v]);
+    }
+    header = kPlanar ? header + W::kHeaderBytes : weights.data;
+    if (!kPlanar) weights.data += W::kHeaderBytes;
+  }
+  prefetcher = ahead;
+}
+
 // Prefetches that would pass the end of one matrix's weights, or of its first plane, go on at the start of the next.
 struct Crossing {
   uintptr_t end = UINTPTR_MAX, next = 0;
@@ -122,13 +153,19 @@ void multiply_panel(const Panel<W>& panel, const typename W::Input* inputs, Inde
 // Turns a panel's sums into its outputs.
 class Epilogue {
  public:
-  Epilogue(const Matrix& matrix, Index panel) : bias_(bias_of(matrix, panel)) {}
+  Epilogue(const Matrix& matrix, Index panel) : bias_(bias_of(matrix, panel)), scales_(row_scales_of(matrix, panel)) {}
 
-  FORERUN_INLINE void fetch() const { prefetch<kPanel * sizeof(float)>(uintptr_t(bias_)); }
-  FORERUN_INLINE Floats operator()(Floats sums, int vector) const { return sums + load(bias_ + vector * kLanes); }
+  FORERUN_INLINE void fetch() const {
+    prefetch<kPanel * sizeof(float)>(uintptr_t(bias_));
+    if (scales_) prefetch<kPanel * sizeof(float)>(uintptr_t(scales_));
+  }
+
+  FORERUN_INLINE Floats operator()(Floats sums, int vector) const {
+    return (scales_ ? sums * load(scales_ + vector * kLanes) : sums) + load(bias_ + vector * kLanes);
+  }
 
  private:
-  const float* bias_;
+  const float *bias_, *scales_;
 };
 
 void write_panel(const Matrix& matrix, Index panel, const Sums<kBandRows>& sums, View band, bool add) {

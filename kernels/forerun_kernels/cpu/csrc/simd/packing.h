@@ -1,7 +1,7 @@
 // Getting weights into panels, and rows out of them. A new matrix's memory is all zeros.
 #pragma once
 
-#include "formats.h"
+#include "minifloats.h"
 
 namespace forerun {
 namespace {
@@ -14,7 +14,7 @@ Matrix lay_out(Format format, Index outputs, Index inputs, Index group_size) {
     matrix.panel_bytes = ceil_div(inputs, matrix.group_size) * W::kHeaderBytes + weight_bytes;
     matrix.plane_bytes = matrix.panels * (kPlanar ? weight_bytes / kPlanes : matrix.panel_bytes);
   });
-  matrix.bytes = matrix.panels * (matrix.panel_bytes + kPanel * sizeof(float));
+  matrix.bytes = matrix.panels * (matrix.panel_bytes + (1 + has_row_scales(format)) * kPanel * sizeof(float));
   return matrix;
 }
 
@@ -73,7 +73,7 @@ void pack_panel(Fixed, const Unpacked& source, const Matrix& matrix, Index index
 }
 #endif
 
-// For a format with a word of codes in each step: W::word makes one from W::kWordCodes bytes.
+// For a format with a word of codes in each step: W::put places the W::kWordCodes codes of one output.
 template <class W>
 void pack_codes(const Unpacked& source, const Matrix& matrix, Index index) {
   for_each_run<W>(matrix, index, [&](auto strip, int column, Index start, int count) {
@@ -81,7 +81,7 @@ void pack_codes(const Unpacked& source, const Matrix& matrix, Index index) {
     memcpy(codes, static_cast<const uint8_t*>(source.weights) + start, count);
     FORERUN_UNROLL
     for (int step = 0; step < W::kStripSteps; ++step) {
-      save(strip.at(step, column / kLanes) + column % kLanes * sizeof(uint32_t), W::word(codes + step * W::kWordCodes));
+      W::put(strip.at(step, column / kLanes), column % kLanes, codes + step * W::kWordCodes);
     }
   });
 }
@@ -93,10 +93,35 @@ void pack_panel(Quantized<Bits>, const Unpacked& source, const Matrix& matrix, I
   Panel<W> panel(matrix, index);
   for (Index column = 0; column < min<Index>(kPanel, matrix.outputs - index * kPanel); ++column) {
     for (Index group = 0, at = (index * kPanel + column) * panel.groups(); group < panel.groups(); ++group, ++at) {
-      save(panel.header(group) + W::scales_start(0) + column * sizeof(uint16_t), source.scales[at]);
+      save(panel.header(group) + W::scales_start(0) + column * sizeof(uint16_t),
+           static_cast<const uint16_t*>(source.scales)[at]);
       save(panel.header(group) + W::zeros_start(0) + column, source.zeros[at]);
     }
   }
+}
+
+// A header has `PerHeader` adjacent scales for each output.
+template <class W, class Scale, int PerHeader>
+void pack_minifloats(const Unpacked& source, const Matrix& matrix, Index index) {
+  pack_codes<W>(source, matrix, index);
+  Panel<W> panel(matrix, index);
+  Index count = ceil_div(matrix.inputs, matrix.group_size / PerHeader);
+  for (Index column = 0, output = index * kPanel; column < kPanel && output < matrix.outputs; ++column, ++output) {
+    const Scale* scales = static_cast<const Scale*>(source.scales) + output * count;
+    for (Index i = 0; i < count; ++i) {
+      save(panel.header(i / PerHeader) + (column * PerHeader + i % PerHeader) * sizeof(Scale), scales[i]);
+    }
+    row_scales_of(matrix, index)[column] = source.row_scales[output] * W::kUnit;
+  }
+}
+
+void pack_panel(E4m3, const Unpacked& source, const Matrix& matrix, Index index) {
+  pack_minifloats<E4m3, float, 1>(source, matrix, index);
+}
+
+template <int Group>
+void pack_panel(E2m1<Group>, const Unpacked& source, const Matrix& matrix, Index index) {
+  pack_minifloats<E2m1<Group>, Bfloat16, E2m1<Group>::kScales>(source, matrix, index);
 }
 
 void pack(const Unpacked& source, const Matrix& matrix, Threads& threads) {
@@ -119,7 +144,7 @@ void unpack_row(const Matrix& table, Index row, float* out) {
 }
 
 void embed(const Embed& op, Threads& threads) {
-  with_format(op.table.format, [&]<class W>(W) {
+  with_table_format(op.table.format, [&]<class W>(W) {
     for_each(threads, op.out.rows, op.out.width * kLanes,
              [&](Index row) { unpack_row<W>(op.table, op.tokens[row], op.out.data + row * op.out.stride); });
   });

@@ -83,5 +83,12 @@ float* bias_of(const Matrix& matrix, Index panel) {
   return reinterpret_cast<float*>(matrix.data + matrix.panels * matrix.panel_bytes) + panel * kPanel;
 }
 
+bool has_row_scales(Format format) { return format >= Format::e4m3; }
+
+// Null in a format that has none.
+float* row_scales_of(const Matrix& matrix, Index panel) {
+  return has_row_scales(matrix.format) ? bias_of(matrix, matrix.panels + panel) : nullptr;
+}
+
 }  // namespace
 }  // namespace forerun
