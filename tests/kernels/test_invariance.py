@@ -4,12 +4,22 @@ import pytest
 import torch
 
 from test_support.backends import NAMES, back_end
-from test_support.kernels import FLOATS, FORMATS, Paged, blank, linear, ordered_weight, random_weight, same_bits
+from test_support.kernels import (
+    FLOATS,
+    FORMATS,
+    MINIFLOATS,
+    Paged,
+    blank,
+    linear,
+    ordered_weight,
+    random_weight,
+    same_bits,
+)
 
 pytestmark = pytest.mark.parametrize("name", NAMES)
 
 
-@pytest.mark.parametrize("form", FORMATS, ids=str)
+@pytest.mark.parametrize("form", FORMATS + MINIFLOATS[1::2], ids=str)
 def test_linear_ignores_the_batch_and_the_threads(name, form):
     matrix = back_end(name).pack(random_weight(70, 1100, form)[0], torch.randn(70))
     x = torch.randn(200, 1100)
@@ -27,7 +37,7 @@ def test_linear_with_an_order_ignores_the_batch_and_the_threads(name):
         assert same_bits(linear(back_end(name, threads=1 + size % 3), x[chosen], matrix), whole[chosen])
 
 
-@pytest.mark.parametrize("form", FORMATS, ids=str)
+@pytest.mark.parametrize("form", FORMATS + MINIFLOATS, ids=str)
 def test_a_nan_in_linear_stays_in_its_row(name, form):
     kernels = back_end(name)
     matrix, x = kernels.pack(random_weight(20, 50, form)[0]), torch.randn(3, 50)
@@ -70,7 +80,9 @@ def test_rowwise_kernels_ignore_the_batch_and_the_threads(name):
         normed, gated = blank(len(rows), 202), blank(len(rows), 101)
         kernels.rms_norm(rows, weight, 1e-5, normed)
         kernels.norm_heads(normed, weight[:101], 1e-5)
-        kernels.swiglu(normed, gated)
+        kernels.glu(*normed.chunk(2, dim=1), gated)
+        kernels.scale(rows[:, :101], 0.7, gated, add=True)
+        kernels.soft_cap(gated, 3)
         return gated
 
     whole = run(back_end(name, threads=3), x)

@@ -1,4 +1,5 @@
-// The module `_forerun_cpu`. It trusts the addresses and shapes that it is given: kernels/forerun_kernels/cpu checks them.
+// The module `_forerun_cpu`. It trusts the addresses and shapes that it is given: kernels/forerun_kernels/cpu checks
+// them.
 #include "program.h"
 #include "python.h"
 
@@ -53,6 +54,12 @@ Reference quantize(Items arguments) {
   }));
 }
 
+Reference group_experts(Items arguments) {
+  auto lists = std::make_unique<ExpertLists>();
+  arguments.fill(lists->gate_ups, lists->downs);
+  return wrap(std::move(lists));
+}
+
 Reference new_cache(Items arguments) {
   Backend& backend = arguments.capsule<Backend>();
   Cache shape{};
@@ -103,6 +110,7 @@ PyMethodDef methods[] = {
     method<new_backend>("new_backend"),
     method<pack>("pack"),
     method<quantize>("quantize"),
+    method<group_experts>("group_experts"),
     method<new_cache>("new_cache"),
     method<new_program>("new_program"),
     method<record<Embed>>("record_embed"),
@@ -111,8 +119,14 @@ PyMethodDef methods[] = {
     method<record<Rotate>>("record_rotate"),
     method<record<Store>>("record_store"),
     method<record<Attend>>("record_attend"),
-    method<record<Swiglu>>("record_swiglu"),
+    method<record<Glu>>("record_glu"),
+    method<record<MixExperts>>("record_mix_experts"),
+    method<record<Convolve>>("record_convolve"),
+    method<record<DeltaRule>>("record_delta_rule"),
+    method<record<Scale>>("record_scale"),
+    method<record<SoftCap>>("record_soft_cap"),
     method<record<TakeRows>>("record_take_rows"),
+    method<record<PutRows>>("record_put_rows"),
     method<record<AddUp>>("record_add_up"),
     method<record<Gather>>("record_gather"),
     method<run_program>("run"),

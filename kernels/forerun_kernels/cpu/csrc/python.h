@@ -12,8 +12,8 @@
 #include <vector>
 
 #include "backend.h"
-#include "shm_buffer.h"
 #include "sampler.h"
+#include "shm_buffer.h"
 
 namespace forerun::python {
 
@@ -93,6 +93,9 @@ class Items {
       return text ? text : "";
     } else if constexpr (std::is_same_v<T, Matrix> || std::is_same_v<T, Cache>) {
       return unwrap<Owned<T>>(item).value;
+    } else if constexpr (std::is_same_v<T, Experts>) {
+      const ExpertLists& lists = unwrap<ExpertLists>(item);
+      return {lists.gate_ups.data(), lists.downs.data(), Index(lists.downs.size())};
     } else {
       T value{};
       Items(item).read_fields(value);
@@ -107,18 +110,31 @@ class Items {
 
   void read_fields(View& v) { fill(v.data, v.rows, v.width, v.stride); }
   void read_fields(Rows& v) { fill(v.positions, v.sequences, v.tables, v.table_count, v.table_width); }
-  void read_fields(Unpacked& v) { fill(v.weights, v.scales, v.zeros, v.bias); }
+  void read_fields(Unpacked& v) { fill(v.weights, v.scales, v.zeros, v.row_scales, v.bias); }
   void read_fields(Embed& v) { fill(v.table, v.tokens, v.out); }
   void read_fields(RmsNorm& v) { fill(v.x, v.weight, v.width, v.eps, v.out); }
   void read_fields(Linear& v) { fill(v.x, v.order, v.matrix, v.out, v.add); }
-  void read_fields(Rotate& v) { fill(v.x, v.positions, v.cos_sin); }
+  void read_fields(Rotate& v) { fill(v.x, v.positions, v.cos_sin, v.head_dim); }
   void read_fields(Store& v) { fill(v.keys, v.values, v.cache, v.rows); }
-  void read_fields(Attend& v) { fill(v.queries, v.cache, v.rows, v.out, v.window); }
-  void read_fields(Swiglu& v) { fill(v.gate_up, v.out); }
+  void read_fields(Attend& v) { fill(v.queries, v.cache, v.rows, v.out, v.window, v.scale, v.sinks); }
+  void read_fields(Activation& v) { fill(v.kind, v.alpha, v.limit); }
+  void read_fields(Glu& v) { fill(v.gate, v.up, v.out, v.activation); }
+  void read_fields(Routing& v) { fill(v.top_k, v.renormalize, v.scales); }
+  void read_fields(MixExperts& v) { fill(v.x, v.logits, v.routing, v.experts, v.activation, v.out); }
+  void read_fields(Runs& v) { fill(v.table, v.count, v.saves); }
+  void read_fields(Convolve& v) { fill(v.x, v.weight, v.states, v.slots, v.runs, v.out); }
+  void read_fields(Scale& v) { fill(v.x, v.factor, v.out, v.add); }
+  void read_fields(SoftCap& v) { fill(v.x, v.cap); }
+  void read_fields(PutRows& v) { fill(v.x, v.index, v.out); }
   void read_fields(TakeRows& v) { fill(v.x, v.index, v.out); }
   void read_fields(ShmBuffer& v) { fill(v.memory, v.bytes, v.rank, v.size, v.spin_seconds, v.deadline_seconds); }
   void read_fields(AddUp& v) { fill(v.shm, v.partial, v.total); }
   void read_fields(Gather& v) { fill(v.shm, v.part, v.whole, v.column); }
+
+  void read_fields(DeltaRule& v) {
+    fill(v.queries, v.keys, v.values, v.decays, v.strengths, v.rates, v.decay_bias);
+    fill(v.states, v.slots, v.heads, v.key_dim, v.value_dim, v.runs, v.out);
+  }
 
   void read_fields(Adjustments& v) {
     fill(v.vocab, v.bias, v.history, v.mask, v.repetition_penalty, v.presence_penalty, v.frequency_penalty);
