@@ -14,7 +14,7 @@ from engine.drafting.proposers import self_draft
 from engine.drafting.proposers.eagle.proposer import EagleLoader
 from engine.grammar.matcher import Matchers
 from engine.local import LocalEngine
-from engine.model.cache import KVCache
+from engine.model.cache import KVCache, Slots
 from engine.model.decoder import Decoder
 from engine.model.weights import load_weights
 from engine.plan import DraftSpec
@@ -91,10 +91,13 @@ class _Script(NamedTuple):
 
 
 class Rig:
-    """The target's embedding is padded past the tokenizer, and the draft's to another size."""
+    """The target's embedding is padded past the tokenizer, and the draft's to another size.
 
-    def __init__(self, folder, kernels=None, dtype="bfloat16"):
-        self.folder = write_tiny_model(folder / "target", dtype=dtype, vocab_size=544, eos_token_id=[2, 0])
+    `write(folder, **keys)` makes the target.
+    """
+
+    def __init__(self, folder, kernels=None, dtype="bfloat16", write=write_tiny_model):
+        self.folder = write(folder / "target", dtype=dtype, vocab_size=544, eos_token_id=[2, 0])
         draft = write_tiny_model(folder / "draft", dtype=dtype, vocab_size=512, num_hidden_layers=1)
         config = Config(str(self.folder), speculative_config=SpeculativeConfig(model=str(draft)))
         self.plan = resolve(config)
@@ -106,7 +109,7 @@ class Rig:
         self.matchers = Matchers(self.vocabulary, self.plan.eos_ids)
         self.weights = load_weights(self.plan.target, config, self.kernels)
         self._small = load_weights(self.plan.draft.model, config, self.kernels, bits=8)
-        self._rounded = self.weights.quantized(self.kernels, 4)
+        self._rounded = self.weights if self.plan.target.quantization else self.weights.quantized(self.kernels, 4)
 
     def _draft(self, model, plan):
         match model:
@@ -129,10 +132,13 @@ class Rig:
         config = dataclasses.replace(self.plan.config, speculative_config=spec)
         plan = dataclasses.replace(self.plan, config=config, max_model_len=length)
         draft, clock = self._draft(model, plan), seeded_clock()
-        cache = KVCache(plan.target, self.kernels, limits["blocks"], limits["block_size"])
+        snapshots = limits.pop("snapshots", 16)
+        slots = Slots(limits["max_sequences"], snapshots, guessing=model == "self")
+        limits["snapshots"] = snapshots if plan.target.recurrent else None
+        cache = KVCache(plan.target, self.kernels, limits["blocks"], limits["block_size"], slots=slots)
         target = Decoder(plan.target, self.weights, cache, self.kernels, length, taps=draft.taps)
         free = [*free_proposers(plan, self.vocabulary), *((each.name, each) for each in proposers)]
-        speculation = Speculation(spec, free, draft.start and draft.start(Rank(self.kernels), target), clock)
+        speculation = Speculation(spec, free, draft.start and draft.start(Rank(self.kernels), target), clock, plan.has_experts)
         return Worker(
             Capacity(first_lookahead=speculation.first_lookahead, **limits),
             Language(self.vocabulary, len(self.vocabulary.token_bytes), frozenset(plan.eos_ids), length),

@@ -53,8 +53,8 @@ class Replica:
 class RankedRig(Rig):
     """Starts its engines as a server does. A prediction stands in for the proposers that a test would script."""
 
-    def __init__(self, folder, ranks, apart=False):
-        super().__init__(folder)
+    def __init__(self, folder, ranks, apart=False, **options):
+        super().__init__(folder, **options)
         self._ranks, self._apart = ranks, apart
         self._replicas = contextlib.ExitStack()
         self._plain = {}

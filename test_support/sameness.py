@@ -66,6 +66,7 @@ def draw_engine(rig, rng, answers):
         token_budget=rng.choice([1, 7, 20, 64, 512]),
         max_sequences=rng.choice([2, 16]),
         prefix_caching=rng.random() < 0.8,
+        snapshots=rng.choice([1, 3, 16]) if rig.plan.target.recurrent else 0,
     )
 
 

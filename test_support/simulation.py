@@ -49,6 +49,17 @@ class Machine:
 
 
 @dataclass
+class ExpertMachine(Machine):
+    """Each row touches a share of the experts, whose streaming is most of a step."""
+
+    share: float = 0.25
+
+    def seconds(self, rows):
+        touched = (1 - (1 - self.share) ** rows) / self.share
+        return max(0.3 + 0.7 * touched, rows / self.free_rows)
+
+
+@dataclass
 class Guessing:
     """A free proposer that is right at the given rate."""
 
@@ -116,7 +127,8 @@ class Simulation:
     def __init__(self, machine, proposers=(), model=None, ceiling=300, adaptive=True):
         self.machine = machine
         config = SpeculativeConfig(num_speculative_tokens=ceiling, adaptive=adaptive)
-        self.speculation = Speculation(config, [(each.name, each) for each in proposers], model, lambda: machine.now)
+        free, experts = [(each.name, each) for each in proposers], isinstance(machine, ExpertMachine)
+        self.speculation = Speculation(config, free, model, lambda: machine.now, experts)
         capacity = Capacity(4096, 16, 32768, 64, 2048, self.speculation.first_lookahead, prefix_caching=False)
         language = Language(SimpleNamespace(text_bytes=lambda *_: b""), 3, frozenset([END]), capacity.max_model_len)
         self.engine = LocalEngine(

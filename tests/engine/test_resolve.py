@@ -86,7 +86,7 @@ def test_the_context_is_the_models_or_shorter(folder):
 
 def test_overrides_replace_keys_whether_stored_or_implied(folder):
     plan = plan_of(folder, hf_overrides={"max_position_embeddings": 900, "head_dim": 8, "torch_dtype": "float16"})
-    assert (plan.max_model_len, plan.target.head_dim, plan.target.dtype) == (900, 8, "float16")
+    assert (plan.max_model_len, plan.target.mixers[0].head_dim, plan.target.dtype) == (900, 8, "float16")
 
 
 def test_an_unknown_override_is_refused_with_the_nearest_key(folder):
@@ -100,8 +100,8 @@ def test_an_unknown_override_is_refused_with_the_nearest_key(folder):
 def test_rope_overrides_work_across_spellings(tmp_path, stored, spelling):
     folder = write_tiny_model(tmp_path, **stored)
     scaled = plan_of(folder, hf_overrides={spelling: {"rope_type": "linear", "factor": 2}})
-    assert scaled.target.rope_frequencies[4] == pytest.approx(500**-0.5 / 2)
-    assert plan_of(folder, hf_overrides={"rope_theta": 100}).target.rope_frequencies[4] == pytest.approx(0.1)
+    assert scaled.target.mixers[0].rope.frequencies[4] == pytest.approx(500**-0.5 / 2)
+    assert plan_of(folder, hf_overrides={"rope_theta": 100}).target.mixers[0].rope.frequencies[4] == pytest.approx(0.1)
 
 
 def test_every_source_of_eos_ids_counts_whatever_the_sampling_defaults(tmp_path):
@@ -167,7 +167,7 @@ def test_the_settings_of_qwen2_5_take_yarn_by_flag(tmp_path):
     folder = write_tiny_model(tmp_path, "qwen2", rope_theta=1e6, max_window_layers=70, **keys)
     yarn = {"factor": 4.0, "original_max_position_embeddings": 32768, "rope_type": "yarn"}
     assert "beyond the 32768 tokens" in refusal(folder, max_model_len=131072)
-    assert plan_of(folder, max_model_len=131072, rope_scaling=yarn).target.windows == ()
+    assert plan_of(folder, max_model_len=131072, rope_scaling=yarn).target.mixers[0].window == 0
     assert "beyond the 131072 tokens" in refusal(folder, max_model_len=131073, rope_scaling=yarn)
 
 
@@ -176,7 +176,7 @@ def test_the_settings_of_phi3_128k_serve_in_every_spelling(tmp_path):
     factors = {"short_factor": [1.1] * 8, "long_factor": [9.0] * 8}
     folder = write_tiny_model(tmp_path, "phi3", rope_scaling={"type": "longrope", **factors}, **keys)
     spec = plan_of(folder, max_model_len=131072).target
-    assert (spec.windows, spec.rope_frequencies[0]) == ((), 1 / 9)
+    assert (spec.mixers[0].window, spec.mixers[0].rope.frequencies[0]) == (0, 1 / 9)
     for older in "su", "yarn":
         assert plan_of(folder, rope_scaling={"type": older, **factors}).target == spec
     for older in "su", "yarn":

@@ -1,5 +1,7 @@
 """Tokens and logprobs are bit-identical to those of the request run alone with speculation off."""
 
+from functools import partial
+
 import pytest
 
 from engine.drafting.proposers.copier import Copier
@@ -8,6 +10,7 @@ from engine.drafting.proposers.model import ModelProposer
 from forerun_kernels.reference import ReferenceKernels
 from forerun_kernels.select import load_kernels
 from test_support.engine import Rig, accepted, drafted
+from test_support.families import HYBRIDS, MODELS, write_family
 from test_support.sameness import check_sameness
 
 
@@ -29,6 +32,17 @@ def test_it_holds_in_the_other_dtypes(tmp_path, dtype):
         check_sameness(rig, seed)
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_it_holds_for_every_family(tmp_path, name):
+    rig, first = Rig(tmp_path, write=partial(write_family, name=name)), 100 * list(MODELS).index(name)
+    runs = [check_sameness(rig, seed) for seed in range(first, first + (40 if name in HYBRIDS else 8))]
+
+    outputs = [output for each, _ in runs for output in each]
+    assert 0 < accepted(outputs) < drafted(outputs)
+    assert name not in HYBRIDS or any(events.preemptions for _, events in runs)
+    assert name not in HYBRIDS or any(events.cache_hits for _, events in runs)
+
+
 def test_it_holds_on_the_reference_kernels(tmp_path):
     rig = Rig(tmp_path, load_kernels("reference"))
     for seed in range(2000, 2003):
@@ -45,8 +59,9 @@ class WithHead(Rig):
         return super().engine(proposers, "eagle", **options | {"blocks": blocks})
 
 
-def test_it_holds_with_an_eagle_head(tmp_path):
-    rig = WithHead(tmp_path)
+@pytest.mark.parametrize("target", [{}, {"write": partial(write_family, name="qwen3.5")}], ids=["llama", "hybrid"])
+def test_it_holds_with_an_eagle_head(tmp_path, target):
+    rig = WithHead(tmp_path, **target)
     runs = [check_sameness(rig, seed) for seed in range(3000, 3030)]
 
     outputs = [output for each, _ in runs for output in each]

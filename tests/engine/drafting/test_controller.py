@@ -5,7 +5,7 @@ import pytest
 from engine.drafting.controller import LengthController
 from engine.drafting.cost import Work
 from test_support.engine import accepted, drafted
-from test_support.simulation import Guessing, Machine, Modelling, Simulation
+from test_support.simulation import ExpertMachine, Guessing, Machine, Modelling, Simulation
 
 LENGTHS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 32)
 
@@ -34,6 +34,27 @@ def test_free_drafts_come_close_to_the_best_fixed_length(free_rows, rate):
 @pytest.mark.parametrize(("share", "rate"), [(0.05, 0.65), (0.05, 0.95), (0.3, 0.85)])
 def test_model_drafts_come_close_to_the_best_fixed_length(free_rows, share, rate):
     assert against_best_fixed(with_model, free_rows, share, (rate,), rounds=10) > 0.92
+
+
+def with_experts(share, rate, model_share=None, **options):
+    machine = ExpertMachine(8, share=share)
+    if model_share is None:
+        return Simulation(machine, [Guessing(rate)], **options)
+    return Simulation(machine, model=Modelling(machine, model_share, (rate,)), **options)
+
+
+@pytest.mark.parametrize("share", [0.25, 0.06])
+@pytest.mark.parametrize(("rate", "model_share"), [(0.8, None), (0.9, None), (0.99, None), (0.95, 0.05), (0.9, 0.3)])
+def test_on_experts_drafts_come_close_to_the_best_fixed_length(share, rate, model_share):
+    assert against_best_fixed(with_experts, share, rate, model_share, rounds=10) > 0.9
+
+
+@pytest.mark.parametrize("share", [0.25, 0.06])
+@pytest.mark.parametrize("streams", [1, 4])
+@pytest.mark.parametrize(("rate", "model_share"), [(0.0, None), (0.4, None), (0.6, None), (0.5, 0.05), (0.8, 0.3)])
+def test_on_experts_drafts_that_would_pay_on_a_dense_model_cost_nothing(share, streams, rate, model_share):
+    plain, drafting = (with_experts(share, rate, model_share, ceiling=n).seconds(streams=streams) for n in (0, 300))
+    assert plain / drafting > 0.97
 
 
 def test_stopping_when_unsure_beats_every_fixed_length():

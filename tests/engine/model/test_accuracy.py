@@ -151,7 +151,8 @@ def test_a_quantized_checkpoint_agrees_with_its_dequantized_weights(tmp_path, lo
     quantized, dequantized = quantize_checkpoint(original, method, group_size=32, **options)
     decoder = load_decoder(quantized, bits=4, quantization=method)
     assert worst_error(decoder, dequantized) < 1e-4
-    assert decoder.weights.layers[0].qkv.nbytes < load_decoder(original).weights.layers[0].qkv.nbytes / 3
+    narrow, wide = (each.weights.layers[0].mixer.body.qkv for each in (decoder, load_decoder(original)))
+    assert narrow.nbytes < wide.nbytes / 3
 
 
 @pytest.mark.parametrize(("count", "logits"), [(1, 1), (48, 0), (200, 1), (600, 3)])

@@ -60,6 +60,7 @@ def test_the_last_token_needs_no_slot(folder):
 def test_a_draft_models_kv_counts_in_each_block(plan, tmp_path):
     draft = SpeculativeConfig(model=str(write_tiny_model(tmp_path / "draft", num_hidden_layers=1)))
     enough = CONTEXT * block_bytes(plan.target, 16) * 3 // 2
-    resolve(replace(plan.config, speculative_config=draft, kv_cache_memory_bytes=enough))
+    config = replace(plan.config, speculative_config=draft, max_model_len=512)
+    resolve(replace(config, kv_cache_memory_bytes=enough))
     with pytest.raises(StartupError, match=rf"--kv-cache-memory-bytes .* \({enough} bytes\)"):
-        resolve(replace(plan.config, speculative_config=draft, kv_cache_memory_bytes=enough - 1))
+        resolve(replace(config, kv_cache_memory_bytes=enough - 1))

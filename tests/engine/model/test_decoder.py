@@ -105,5 +105,5 @@ def test_a_step_of_131072_rows_never_holds_the_activations_of_more_than_a_pass(t
     monkeypatch.setattr(kernels, "linear", spy)
     tokens = random_tokens(count)
     last = decoder.forward([Span(tokens, 0, np.arange(count // 16, dtype=np.int32), 1)]).clone()
-    assert max(sizes) <= 4 * PASS_ROWS * 2 * decoder.spec.intermediate
+    assert max(sizes) <= 4 * PASS_ROWS * 2 * decoder.spec.layers[0].feed_forward.body.width
     torch.testing.assert_close(last, all_logits(decoder, tokens[-4:])[-1:], atol=1e-4, rtol=0)

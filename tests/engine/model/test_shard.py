@@ -11,6 +11,7 @@ import torch
 from engine.model.decoder import PASS_ROWS, Span
 from engine.model.shard import Shard
 from forerun_kernels.select import load_kernels
+from test_support.families import MODELS, write_family
 from test_support.models import write_tiny_model
 from test_support.quantized import quantize_checkpoint
 
@@ -65,7 +66,7 @@ def run(decoders, batches=BATCHES):
 
 
 def test_every_split_covers_the_model_once_and_keeps_queries_with_their_keys(folder, load_decoder):
-    base = load_decoder(folder).spec
+    base = load_decoder(folder).spec.mixers[0]
     for kv_heads, group in [(kv_heads, group) for kv_heads in range(1, 9) for group in range(1, 8)]:
         spec = replace(base, heads=kv_heads * group, kv_heads=kv_heads)
         for size in range(1, min(spec.heads, 9) + 1):
@@ -93,6 +94,14 @@ def test_ranks_agree_with_one_rank_to_rounding(tmp_path, load_ranks, shape, size
     whole, ranks = load_ranks(folder, 1, taps=(0, 1)), load_ranks(folder, size, taps=(0, 1))
     torch.testing.assert_close(run(ranks), run(whole), atol=1e-4, rtol=0)
     torch.testing.assert_close(ranks[0].tapped, whole[0].tapped, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_two_ranks_and_three_agree_with_one_for_every_family(tmp_path, load_ranks, name):
+    folder, batches = write_family(tmp_path, name, vocab_size=500), [[Span(TOKENS, 0, TABLE, 9)]]
+    whole = run(load_ranks(folder, 1), batches)
+    for size in 2, 3:
+        torch.testing.assert_close(run(load_ranks(folder, size), batches), whole, atol=3e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("backend", "tolerance"), [("reference", 1e-5), ("cpu", 0.05)])

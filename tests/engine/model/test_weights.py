@@ -122,4 +122,4 @@ def test_a_checkpoint_that_quantizes_only_some_of_a_stacked_matrix_is_refused(fo
 def test_dummy_weights_of_a_quantized_model_are_as_narrow_as_its_own(folder, load_decoder):
     quantized, _ = quantize_checkpoint(folder, "awq", 4, 32)
     real, dummy = (load_decoder(quantized, load_format=kind).weights.layers[0] for kind in ("auto", "dummy"))
-    assert dummy.down.nbytes == real.down.nbytes
+    assert dummy.feed_forward.body.down.nbytes == real.feed_forward.body.down.nbytes

@@ -8,4 +8,4 @@ from test_support.ranks import RankedRig
 @pytest.fixture
 def ranked(tmp_path):
     with contextlib.ExitStack() as stack:
-        yield lambda ranks, apart=False: stack.enter_context(contextlib.closing(RankedRig(tmp_path, ranks, apart)))
+        yield lambda *args, **options: stack.enter_context(contextlib.closing(RankedRig(tmp_path, *args, **options)))

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from functools import partial
 
 import pytest
 
@@ -9,6 +10,7 @@ from benchmarks.deployments.checkpoints import write_copier
 from engine.config import Config, SpeculativeConfig
 from engine.grammar.spec import from_json_schema
 from test_support.engine import Answer, accepted, drafted
+from test_support.families import write_family
 from test_support.models import write_tiny_model
 from test_support.quantized import quantize_checkpoint
 from test_support.ranks import Replica
@@ -26,6 +28,13 @@ def test_sameness_holds(ranked, caplog, ranks, link, seeds):
     with caplog.at_level(logging.INFO, "forerun"):
         outputs = [output for seed in range(seeds) for output in check_sameness(rig, 100 * ranks + seed)[0]]
     assert f"{ranks} ranks, joined by {link}" in caplog.text
+    assert 0 < accepted(outputs) < drafted(outputs)
+
+
+@pytest.mark.parametrize(("name", "seeds"), [("qwen3-next", 12), ("gemma4-moe", 3)])
+def test_sameness_holds_on_two_ranks_for_recurrent_layers_and_experts(ranked, name, seeds):
+    rig = ranked(2, write=partial(write_family, name=name))
+    outputs = [output for seed in range(seeds) for output in check_sameness(rig, 700 + seed)[0]]
     assert 0 < accepted(outputs) < drafted(outputs)
 
 

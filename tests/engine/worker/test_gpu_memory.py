@@ -9,7 +9,7 @@ from engine.errors import StartupError
 from engine.local import LocalEngine
 from engine.model.cache import block_bytes
 from engine.resolve import resolve
-from engine.worker import startup
+from engine.worker import loading, startup
 from engine.worker.gpu_memory import SLACK_BYTES, fit_blocks, step_rows
 from forerun_kernels.cpu import CpuKernels
 from forerun_kernels.cuda import CudaPlatform
@@ -102,6 +102,6 @@ def test_weights_that_do_not_fit_are_a_sentence(rig, monkeypatch):
     def overflow(*arguments, shard):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(startup, "load_weights", overflow)
+    monkeypatch.setattr(loading, "load_weights", overflow)
     with pytest.raises(StartupError, match=r"ran out of memory .* 0.07 GiB of its 1.00 GiB .* smaller model"):
         startup.start_worker(planned(rig, kernels="cpu"))
