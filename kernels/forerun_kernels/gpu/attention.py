@@ -24,7 +24,15 @@ _ROUND = tl.constexpr(ATTENTION_JOIN.rows * SEGMENT)
 _LOWEST = tl.constexpr(-3e38)  # finite, so that a lane with nothing to see yet computes no inf - inf
 
 
-def attend(queries: Tensor, cache: PagedCache, rows: Rows, out: Tensor, window: int = 0) -> None:
+def attend(
+    queries: Tensor,
+    cache: PagedCache,
+    rows: Rows,
+    out: Tensor,
+    window: int = 0,
+    scale: float | None = None,
+    sinks: Tensor | None = None,
+) -> None:
     _, block_size, kv_heads, head_dim = cache.keys.shape
     count, heads, tile = len(queries), queries.shape[1] // head_dim, cache.tile
     group = heads // kv_heads
@@ -34,12 +42,13 @@ def attend(queries: Tensor, cache: PagedCache, rows: Rows, out: Tensor, window: 
     partial = queries.new_empty(count, heads, lanes, head_dim), queries.new_empty(count, heads, lanes, 2)
 
     grid = count, heads // tile_heads, max(1, min(lanes, ATTENTION_PROGRAMS * tile_heads // (count * heads)))
-    operands = queries, queries.stride(0), head_dim**-0.5, cache.keys, cache.values
+    operands = queries, queries.stride(0), head_dim**-0.5 if scale is None else float(scale), cache.keys, cache.values
     places = *rows, rows.block_tables.stride(0), block_size, min(window or longest, longest)
     sizes = lanes, kv_heads, group, tile_heads, head_dim // VECTOR.value
     launch(_attend, grid, tile, *operands, *places, *partial, *sizes, tile.rows, tile.columns, tile.depth)
-    ending = rows.positions, out, out.stride(0), lanes, head_dim, ATTENTION_JOIN.columns
-    launch(_join_lanes, (count, heads), ATTENTION_JOIN, *partial, *ending)
+    grid = count, heads, tiles_over(head_dim, ATTENTION_JOIN.columns)
+    ending = rows.positions, out, out.stride(0), lanes, head_dim, sinks is not None, ATTENTION_JOIN.columns
+    launch(_join_lanes, grid, ATTENTION_JOIN, *partial, sinks, *ending)
 
 
 @kernel("keys", "values", "sums")
@@ -119,15 +128,21 @@ def _keys_before(position: tl.tensor, lane: tl.tensor) -> tl.tensor:
 
 @kernel()
 def _join_lanes(
-    sums: tl.tensor, weights: tl.tensor, positions: tl.tensor, out: tl.tensor, stride: tl.int32,
-    lanes: tl.int32, head_dim: tl.int32, COLUMNS: tl.constexpr,
+    sums: tl.tensor, weights: tl.tensor, sinks: tl.tensor, positions: tl.tensor, out: tl.tensor, stride: tl.int32,
+    lanes: tl.int32, head_dim: tl.int32, SINKS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    lane, at = tl.arange(0, _LANES), tl.arange(0, COLUMNS)
+    lane, at = tl.arange(0, _LANES), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     used = lane * _SEGMENT <= tl.load(positions + row)
     index = (row * tl.num_programs(1) + head) * lanes + lane
     tops = tl.load(weights + 2 * index, used, float("-inf"))
-    fade = tl.exp(tops - tl.max(tops, 0))
+    top = tl.max(tops, 0)
+    if SINKS:
+        sink = tl.load(sinks + head)
+        top = tl.maximum(top, sink)
+    fade = tl.exp(tops - top)
     weight = tl.sum(tl.load(weights + 2 * index + 1, used, 0.0) * fade, 0)
+    if SINKS:
+        weight += tl.exp(sink - top)
     parts = tl.load(sums + index[:, None] * head_dim + at[None, :], used[:, None] & (at < head_dim)[None, :], 0.0)
     tl.store(out + row * stride + head * head_dim + at, tl.sum(parts * fade[:, None], 0) / weight, at < head_dim)

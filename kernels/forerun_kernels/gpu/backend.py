@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from forerun_kernels.cuda import CudaPlatform
-from forerun_kernels.gpu import attention, cache, matrix, products, rowwise, sampler
+from forerun_kernels.gpu import activations, attention, cache, matrix, products, rowwise, sampler
 from forerun_kernels.gpu.arithmetic import INTERPRETED
 from forerun_kernels.gpu.cache import PagedCache
 from forerun_kernels.gpu.matrix import TiledMatrix
@@ -28,8 +28,11 @@ class TritonKernels:
     rotate = staticmethod(rowwise.rotate)
     store = staticmethod(cache.store)
     attend = staticmethod(attention.attend)
-    swiglu = staticmethod(rowwise.swiglu)
+    glu = staticmethod(activations.glu)
+    scale = staticmethod(rowwise.scale)
+    soft_cap = staticmethod(activations.soft_cap)
     take_rows = staticmethod(rowwise.take_rows)
+    put_rows = staticmethod(rowwise.put_rows)
     sample = staticmethod(sampler.sample)
 
     def __init__(self, graphs: bool = True) -> None:

@@ -16,22 +16,31 @@ def norm_heads(x: Tensor, weight: Tensor, eps: float) -> None:
     launch(_rms_norm, grid, HEAD_NORM, x, x.stride(0), weight, eps, x, x.stride(0), len(weight), HEAD_NORM.columns)
 
 
-def rotate(x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
-    pairs, half = x.shape[1] // 2, cos_sin.shape[1] // 2
+def rotate(x: Tensor, positions: Tensor, cos_sin: Tensor, head_dim: int = 0) -> None:
+    half = cos_sin.shape[1] // 2
+    head_dim = head_dim or 2 * half
+    pairs = x.shape[1] // head_dim * half
     grid = len(x), tiles_over(pairs, ELEMENTWISE.columns)
-    launch(_rotate, grid, ELEMENTWISE, x, x.stride(0), positions, cos_sin, pairs, half, ELEMENTWISE.columns)
+    launch(_rotate, grid, ELEMENTWISE, x, x.stride(0), positions, cos_sin, pairs, half, head_dim, ELEMENTWISE.columns)
 
 
-def swiglu(gate_up: Tensor, out: Tensor) -> None:
+def scale(x: Tensor, factor: float, out: Tensor, add: bool = False) -> None:
     rows, width = out.shape
     grid = rows, tiles_over(width, ELEMENTWISE.columns)
-    launch(_swiglu, grid, ELEMENTWISE, gate_up, gate_up.stride(0), out, out.stride(0), width, ELEMENTWISE.columns)
+    ending = out, out.stride(0), int(add), width, ELEMENTWISE.columns
+    launch(_scale, grid, ELEMENTWISE, x, x.stride(0), float(factor), *ending)
 
 
 def take_rows(x: Tensor, index: Tensor, out: Tensor) -> None:
     rows, width = out.shape
     grid = rows, tiles_over(width, ELEMENTWISE.columns)
     launch(_take_rows, grid, ELEMENTWISE, x, x.stride(0), index, out, out.stride(0), width, ELEMENTWISE.columns)
+
+
+def put_rows(x: Tensor, index: Tensor, out: Tensor) -> None:
+    rows, width = x.shape
+    grid = rows, tiles_over(width, ELEMENTWISE.columns)
+    launch(_put_rows, grid, ELEMENTWISE, x, x.stride(0), index, out, out.stride(0), width, ELEMENTWISE.columns)
 
 
 @kernel()
@@ -57,30 +66,31 @@ def _rms_norm(
 @kernel()
 def _rotate(
     x: tl.tensor, stride: tl.int32, positions: tl.tensor, cos_sin: tl.tensor,
-    pairs: tl.int32, half: tl.int32, COLUMNS: tl.constexpr,
+    pairs: tl.int32, half: tl.int32, head_dim: tl.int32, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     pair = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = pair < pairs
     angle = cos_sin + tl.load(positions + row).to(tl.int64) * 2 * half + pair % half
     cos, sin = tl.load(angle, inside), tl.load(angle + half, inside)
-    place = x + row * stride + pair // half * 2 * half + pair % half
+    place = x + row * stride + pair // half * head_dim + pair % half
     first, second = tl.load(place, inside), tl.load(place + half, inside)
     tl.store(place, first * cos - second * sin, inside)
     tl.store(place + half, second * cos + first * sin, inside)
 
 
 @kernel()
-def _swiglu(
-    gate_up: tl.tensor, stride: tl.int32, out: tl.tensor, out_stride: tl.int32, width: tl.int32, COLUMNS: tl.constexpr
-) -> None:
+def _scale(
+    x: tl.tensor, x_stride: tl.int32, factor: tl.float32,
+    out: tl.tensor, out_stride: tl.int32, add: tl.int32, width: tl.int32, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = column < width
-    gate = tl.load(gate_up + row * stride + column, inside)
-    up = tl.load(gate_up + row * stride + width + column, inside)
-    decay = tl.exp(-tl.abs(gate))
-    tl.store(out + row * out_stride + column, gate * (tl.where(gate < 0, decay, 1.0) / (1 + decay)) * up, inside)
+    values = tl.load(x + row * x_stride + column, inside) * factor
+    if add != 0:
+        values += tl.load(out + row * out_stride + column, inside)
+    tl.store(out + row * out_stride + column, values, inside)
 
 
 @kernel()
@@ -92,3 +102,16 @@ def _take_rows(
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     values = tl.load(x + tl.load(index + row).to(tl.int64) * x_stride + column, column < width)
     tl.store(out + row * out_stride + column, values, column < width)
+
+
+@kernel()
+def _put_rows(
+    x: tl.tensor, x_stride: tl.int32, index: tl.tensor,
+    out: tl.tensor, out_stride: tl.int32, width: tl.int32, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    target = tl.load(index + row).to(tl.int64)
+    if target >= 0:
+        values = tl.load(x + row * x_stride + column, column < width)
+        tl.store(out + target * out_stride + column, values, column < width)

@@ -39,15 +39,20 @@ PRODUCT_PROGRAMS = 256  # a weight's sums are cut into parts until one row gives
 PART_STEPS = 4  # the fewest steps of `depth` in a part
 
 # By the cache's dtype and the widest head served. Rows are pairs of a query row and a head; columns are keys.
+# Wider heads take fewer keys, to fit the 99 KiB of shared memory of sm_89, and then fewer rows, to fit the registers.
+_HALF_ATTENTION = (
+    Tile(rows=64, columns=64, depth=64, stages=3),
+    Tile(rows=64, columns=64, depth=128, stages=3),
+    Tile(rows=64, columns=32, depth=256, stages=2),
+    Tile(rows=16, columns=32, depth=512, stages=2),
+)
 ATTENTION: Mapping[tuple[torch.dtype, int], Tile] = MappingProxyType(
     {
-        (torch.bfloat16, 64): Tile(rows=64, columns=64, depth=64, stages=3),
-        (torch.bfloat16, 128): Tile(rows=64, columns=64, depth=128, stages=3),
-        (torch.float16, 64): Tile(rows=64, columns=64, depth=64, stages=3),
-        (torch.float16, 128): Tile(rows=64, columns=64, depth=128, stages=3),
+        **{(dtype, tile.depth): tile for dtype in (torch.bfloat16, torch.float16) for tile in _HALF_ATTENTION},
         (torch.float32, 128): Tile(rows=16, columns=16, depth=128, warps=8),
+        (torch.float32, 512): Tile(rows=16, columns=16, depth=512, warps=8),
     }
 )
-ATTENTION_JOIN = Tile(rows=32, columns=128)  # rows are lanes; columns cover the widest head
+ATTENTION_JOIN = Tile(rows=32, columns=128)  # rows are lanes
 SEGMENT = 256  # keys; segment s of a context belongs to lane s % ATTENTION_JOIN.rows
 ATTENTION_PROGRAMS = 4096  # lanes get programs of their own until there are about this many

@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from forerun_kernels.gpu import attention, cache, matrix, products, rowwise, sampler
+from forerun_kernels.gpu import activations, attention, cache, matrix, products, rowwise, sampler
 from forerun_kernels.gpu.tiles import ATTENTION, PRODUCTS
 from forerun_kernels.protocol import Rows
 from forerun_kernels.sampling import SampleRow, SampleRule
@@ -46,12 +46,15 @@ def call_everything(rows, width, new):
         paged = cache.new_cache((1, rows, heads, head_dim), dtype, HOST)
         x = new(rows, heads * head_dim)
         cache.store(x, x, paged, places)
-        attention.attend(x, paged, places, x, window=rows % 64)
+        attention.attend(x, paged, places, x, window=rows % 64, sinks=torch.ones(heads) if widest == 64 else None)
     x = new(rows, width)
     rowwise.rms_norm(x, torch.ones(width), 1e-5, x)
     rowwise.norm_heads(x, torch.ones(width), 1e-5)
     rowwise.rotate(x, index, torch.ones(1, 2))
-    rowwise.swiglu(new(rows, 2 * width), x)
+    activations.glu(x, x, x)
+    activations.soft_cap(x, 30)
+    rowwise.scale(x, rows, x, add=rows == 1)
+    rowwise.put_rows(x, index, x)
     rowwise.take_rows(x, index, x)
     sampler._sample_slab(x, [SampleRow(SampleRule(width, temperature=1.0, top_p=0.5), 0)] * rows, 1)
 

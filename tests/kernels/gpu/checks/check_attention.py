@@ -20,13 +20,13 @@ class Context:
             image[slots] = new.to(dtype)
             stored.copy_(image)
 
-    def attend(self, queries, *spans, window=0):
+    def attend(self, queries, *spans, window=0, scale=None, sinks=None):
         """Each span, (start, end), is a sequence of its own in the batch. queries has a row for each position."""
         places = [(position, sequence) for sequence, span in enumerate(spans) for position in range(*span)]
         positions, sequences = map(ints, zip(*places, strict=True))
         out = blank(len(positions), queries.shape[1])
         rows = Rows(positions, sequences, ints(self.table.repeat(len(spans), 1)))
-        self.kernels.attend(queries[positions], self.cache, rows, out, window)
+        self.kernels.attend(queries[positions], self.cache, rows, out, window, scale, sinks)
         return out
 
 
@@ -42,6 +42,8 @@ def assert_close(out, expected, dtype):
 
 @pytest.mark.parametrize(("dtype", "widest"), ATTENTION, ids=str)
 def test_attend_equals_the_reference_and_ignores_the_batch(kernels, reference, on_gpu, dtype, widest):
+    if widest > 128 and not on_gpu:
+        pytest.skip("the interpreter takes wide heads on a short context")
     shapes = [(3, 1, widest - 8), *[(28, 4, widest), (4, 4, widest)] * on_gpu]
     for heads, kv_heads, head_dim in shapes:
         queries, keys, values = draw(SEGMENT + 4, heads, kv_heads, head_dim, dtype)
@@ -50,6 +52,25 @@ def test_attend_equals_the_reference_and_ignores_the_batch(kernels, reference, o
         assert_close(whole, Context(reference, keys, values, dtype, 16).attend(queries, *spans), dtype)
         apart = Context(kernels, keys, values, dtype, 5).attend(queries, (63, 64), (SEGMENT - 1, SEGMENT), (64, 65))
         assert same_bits(apart, whole[[7, 1, 8]])
+
+
+@pytest.mark.parametrize(("dtype", "widest"), [key for key in ATTENTION if key[1] > 128], ids=str)
+def test_a_wide_head_equals_the_reference_and_ignores_the_batch(kernels, reference, dtype, widest):
+    queries, keys, values = draw(34, 2, 1, widest - 8, dtype)
+    ours, expected = (Context(each, keys, values, dtype, 16) for each in (kernels, reference))
+    whole = ours.attend(queries, (32, 34))
+    assert_close(whole, expected.attend(queries, (32, 34)), dtype)
+    assert same_bits(ours.attend(queries, (33, 34)), whole[1:])
+
+
+def test_a_scale_and_sinks_equal_the_reference_and_ignore_the_batch(kernels, reference):
+    queries, keys, values = draw(SEGMENT + 1, 4, 2, 8, torch.float16)
+    options = {"window": 9, "scale": 0.2, "sinks": torch.tensor([2.0, -torch.inf, 200.0, 0.5])}
+    ours, expected = (Context(each, keys, values, torch.float16, 16) for each in (kernels, reference))
+    spans = (0, 2), (SEGMENT, SEGMENT + 1)
+    whole = ours.attend(queries, *spans, **options)
+    assert_close(whole, expected.attend(queries, *spans, **options), torch.float16)
+    assert same_bits(ours.attend(queries, (1, 2), **options), whole[1:2])
 
 
 @pytest.mark.parametrize(("window", "head_dim"), [(2, 80), (SEGMENT - 61, 96)])
@@ -112,7 +133,7 @@ def test_a_later_rows_nan_never_reaches_an_earlier_row(kernels, spoiled):
     assert out[2:].isnan().all()
 
 
-@pytest.mark.parametrize("head_dim", [22, 256])
+@pytest.mark.parametrize("head_dim", [22, 520])
 def test_a_head_that_no_tile_fits_is_refused(kernels, head_dim):
     with pytest.raises(KernelsUnavailable, match=f"this model's is {head_dim}"):
         kernels.new_cache(1, 1, 1, head_dim, torch.float16)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from forerun_kernels.protocol import Rows
+from forerun_kernels.protocol import DeltaInputs, Routing, Rows, Runs
 from forerun_kernels.reference import ReferenceKernels
 from forerun_kernels.select import load_kernels
 
@@ -26,8 +26,8 @@ class Mirrored:
         return getattr(self._kernels, name) if name == "pack" else call
 
     def _mirror(self, argument, copies):
-        if isinstance(argument, Rows):
-            return Rows(*(self._mirror(part, copies) for part in argument))
+        if isinstance(argument, Rows | Runs | Routing | DeltaInputs):
+            return type(argument)(*(self._mirror(part, copies) for part in argument))
         if not isinstance(argument, Tensor):
             return argument
         base = argument if argument._base is None else argument._base
