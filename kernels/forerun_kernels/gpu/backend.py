@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from forerun_kernels.cuda import CudaPlatform
-from forerun_kernels.gpu import activations, attention, cache, matrix, products, rowwise, sampler
+from forerun_kernels.gpu import activations, attention, cache, experts, matrix, products, recurrent, rowwise, sampler
 from forerun_kernels.gpu.arithmetic import INTERPRETED
 from forerun_kernels.gpu.cache import PagedCache
 from forerun_kernels.gpu.matrix import TiledMatrix
 from forerun_kernels.host import HostPlatform
-from forerun_kernels.protocol import KernelsUnavailable, Quantized
+from forerun_kernels.protocol import KernelsUnavailable, Minifloats, Quantized
 
 _OLDEST_CAPABILITY = 8, 0
 
@@ -21,6 +21,7 @@ class TritonKernels:
     """`forerun_kernels.protocol.Kernels`. Only `sample` and `capture` wait for the device."""
 
     quantize = staticmethod(matrix.rounded)
+    group_experts = staticmethod(experts.group_experts)
     embed = staticmethod(products.embed)
     rms_norm = staticmethod(rowwise.rms_norm)
     norm_heads = staticmethod(rowwise.norm_heads)
@@ -29,6 +30,9 @@ class TritonKernels:
     store = staticmethod(cache.store)
     attend = staticmethod(attention.attend)
     glu = staticmethod(activations.glu)
+    mix_experts = staticmethod(experts.mix_experts)
+    convolve = staticmethod(recurrent.convolve)
+    delta_rule = staticmethod(recurrent.delta_rule)
     scale = staticmethod(rowwise.scale)
     soft_cap = staticmethod(activations.soft_cap)
     take_rows = staticmethod(rowwise.take_rows)
@@ -46,7 +50,7 @@ class TritonKernels:
             return "triton (interpreted on the CPU: slow, for tests)"
         return f"triton ({torch.cuda.get_device_name(self.device)}, CUDA graphs {'on' if self._graphs else 'off'})"
 
-    def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> TiledMatrix:
+    def pack(self, weight: Tensor | Quantized | Minifloats, bias: Tensor | None = None) -> TiledMatrix:
         return matrix.pack(weight, bias, self.device)
 
     def new_cache(self, blocks: int, block_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> PagedCache:

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from forerun_kernels.gpu.launching import tiles_over
-from forerun_kernels.gpu.tiles import PART_STEPS, PRODUCT_PROGRAMS, PRODUCTS, Format, Tile
-from forerun_kernels.protocol import Quantized
+from forerun_kernels.gpu.tiles import PART_STEPS, PRODUCT_PROGRAMS, PRODUCTS, STRIP, Format, Tile
+from forerun_kernels.protocol import Minifloats, Quantized
 from forerun_kernels.reference.matrix import quantize
 
 _SLAB = 4096  # outputs rounded at a time, a multiple of every tile's; bounds the float32 copies
@@ -20,7 +20,10 @@ class TiledMatrix:
     """Padded with zeros to whole tiles.
 
     values: [tiles of outputs, steps, columns, depth]. A byte holds two 4-bit codes, the earlier in its low half.
-    scales, zeros: [tiles of outputs, groups, columns], if quantized.
+        Minifloats are [tiles of outputs, steps, strips, columns, strip].
+    scales, zeros: [tiles of outputs, groups, columns], if quantized. Minifloats have no zeros. With E2M1 an int32
+        holds the scales of two groups, the earlier in its low half, as an asynchronous copy moves at least 4 bytes.
+    row_scales: [tiles of outputs, columns], of minifloats.
     bias: float32 [outputs].
     order: as in `Quantized`.
     """
@@ -34,10 +37,16 @@ class TiledMatrix:
     zeros: Tensor | None = None
     group_size: int = 0
     order: Tensor | None = None
+    row_scales: Tensor | None = None
+
+    @property
+    def arrays(self) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+        """What a product's sums read."""
+        return self.values, self.scales, self.zeros, self.row_scales
 
     @property
     def nbytes(self) -> int:
-        parts = self.values, self.bias, self.scales, self.zeros, self.order
+        parts = *self.arrays, self.bias, self.order
         return sum(part.nbytes for part in parts if part is not None)
 
     @property
@@ -47,26 +56,38 @@ class TiledMatrix:
     @property
     def bits(self) -> int:
         """Of a code, or 0 if there are none."""
+        if self.row_scales is not None:
+            return 8 if self.format == "e4m3" else 4
         return self.format if isinstance(self.format, int) else 0
+
+    @property
+    def strip(self) -> int:
+        """The minifloats of a row that are multiplied and scaled at a time, or 0 if there are none."""
+        return 0 if self.row_scales is None else min(self.group_size, STRIP)
 
     @property
     def part_steps(self) -> int:
         """Where every sum is cut, so that a single row can fill the device. The weight's shape alone decides."""
+        return self.steps_for(PRODUCT_PROGRAMS)
+
+    def steps_for(self, programs: int) -> int:
+        """The length of the parts that give one row about this many programs."""
         tiles, steps = self.values.shape[:2]
-        return max(PART_STEPS, tiles_over(steps, max(1, PRODUCT_PROGRAMS // tiles)))
+        return max(PART_STEPS, tiles_over(steps, max(1, programs // tiles)))
 
 
-def pack(weight: Tensor | Quantized, bias: Tensor | None, device: torch.device) -> TiledMatrix:
-    outputs, inputs = (len(weight.codes), weight.inputs) if isinstance(weight, Quantized) else weight.shape
+def pack(weight: Tensor | Quantized | Minifloats, bias: Tensor | None, device: torch.device) -> TiledMatrix:
+    outputs, columns = weight.shape if isinstance(weight, Tensor) else weight.codes.shape
+    inputs = weight.inputs if isinstance(weight, Quantized) else columns
     bias = torch.zeros(outputs) if bias is None else bias
     bias = bias.to(device, torch.float32, copy=True)
-    if not isinstance(weight, Quantized):
+    if isinstance(weight, Minifloats):
+        return _pack_minifloats(weight, bias, device)
+    if isinstance(weight, Tensor):
         tile = PRODUCTS[weight.dtype]
         return TiledMatrix(outputs, inputs, weight.dtype, _tiled(weight.to(device), tile.columns, tile.depth), bias)
     tile = PRODUCTS[weight.bits]
-    codes = _tiled(weight.codes.to(device), tile.columns, tile.depth)
-    if weight.bits == 4:
-        codes = (codes[..., ::2] | codes[..., 1::2] << 4).contiguous()
+    codes = _packed(_tiled(weight.codes.to(device), tile.columns, tile.depth), weight.bits)
     scales, zeros = (_tiled(part.to(device), tile.columns, 1)[..., 0] for part in (weight.scales, weight.zeros))
     order = None if weight.order is None else weight.order.to(device, copy=True).contiguous()
     return TiledMatrix(outputs, inputs, weight.bits, codes, bias, scales, zeros, weight.group_size, order)
@@ -76,6 +97,27 @@ def rounded(matrix: TiledMatrix, bits: int, group_size: int) -> TiledMatrix:
     slabs = [quantize(slab.float(), bits, group_size) for slab in _slabs(matrix)]
     codes, scales, zeros = (torch.cat([getattr(slab, name) for slab in slabs]) for name in ("codes", "scales", "zeros"))
     return pack(Quantized(codes, scales, zeros, bits, group_size), matrix.bias, matrix.values.device)
+
+
+def _pack_minifloats(weight: Minifloats, bias: Tensor, device: torch.device) -> TiledMatrix:
+    outputs, inputs = weight.codes.shape
+    form: Format = "e4m3" if weight.bits == 8 else "e2m1"
+    tile = PRODUCTS[form]
+    padding, strip = -inputs % tile.depth, min(weight.group_size, STRIP)
+    codes = _packed(_tiled(pad(weight.codes.to(device), (0, padding)), tile.columns, strip), weight.bits)
+    groups = tiles_over(inputs + padding, weight.group_size)
+    scales = pad(weight.scales.to(device), (0, groups - weight.scales.shape[1]))
+    if weight.bits == 4:
+        scales = _tiled(scales.bfloat16(), tile.columns, 2).view(torch.int32)[..., 0]
+    else:
+        scales = _tiled(scales, tile.columns, 1)[..., 0]
+    row_scales = _tiled(weight.row_scales.to(device)[:, None], tile.columns, 1)[:, 0, :, 0]
+    values = codes.unflatten(1, (-1, tile.depth // strip))
+    return TiledMatrix(outputs, inputs, form, values, bias, scales, group_size=weight.group_size, row_scales=row_scales)
+
+
+def _packed(codes: Tensor, bits: int) -> Tensor:
+    return (codes[..., ::2] | codes[..., 1::2] << 4).contiguous() if bits == 4 else codes
 
 
 def _tiled(weight: Tensor, columns: int, depth: int) -> Tensor:

@@ -9,9 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from forerun_kernels.gpu.arithmetic import add_product, narrow
+from forerun_kernels.gpu.arithmetic import narrow
 from forerun_kernels.gpu.launching import kernel, launch, tiles_over
 from forerun_kernels.gpu.matrix import TiledMatrix
+from forerun_kernels.gpu.tile_sums import add_parts, constants, group_of
 from forerun_kernels.gpu.tiles import ELEMENTWISE, PRODUCT_PROGRAMS
 
 
@@ -22,11 +23,9 @@ def linear(x: Tensor, matrix: TiledMatrix, out: Tensor, add: bool = False) -> No
     programs = tiles_over(steps, matrix.part_steps) if 2 * row_tiles * tiles <= PRODUCT_PROGRAMS else 1
     parts = x.new_empty(programs, rows, outputs) if programs > 1 else out
     ending = matrix.bias, out, out.stride(0), int(add)
-    weight = matrix.values, matrix.scales, matrix.zeros, matrix.group_size
+    operands = rounded_operand(x, matrix), *matrix.arrays, matrix.group_size
     sizes = rows, outputs, steps, matrix.part_steps
-    constants = tile.rows, tile.columns, tile.depth, matrix.bits
-    operand = _operand(x, matrix)
-    launch(_multiply, (row_tiles, tiles, programs), tile, operand, *weight, parts, *ending, *sizes, *constants)
+    launch(_multiply, (row_tiles, tiles, programs), tile, *operands, parts, *ending, *sizes, *constants(matrix))
     if programs > 1:
         grid = rows, tiles_over(outputs, ELEMENTWISE.columns)
         launch(_join, grid, ELEMENTWISE, parts, *ending, programs, outputs, ELEMENTWISE.columns)
@@ -35,16 +34,24 @@ def linear(x: Tensor, matrix: TiledMatrix, out: Tensor, add: bool = False) -> No
 def embed(table: TiledMatrix, tokens: Tensor, out: Tensor) -> None:
     if table.order is not None:
         raise ValueError("a table's columns cannot have an order")
+    if table.row_scales is not None:
+        raise ValueError("a table cannot be of minifloats")
     grid = len(out), tiles_over(table.inputs, ELEMENTWISE.columns)
     weight = table.values, table.scales, table.zeros, table.group_size
     sizes = table.inputs, table.values.shape[1], table.tile.columns, table.tile.depth
     launch(_embed, grid, ELEMENTWISE, *weight, tokens, out, out.stride(0), *sizes, table.bits, ELEMENTWISE.columns)
 
 
-def _operand(x: Tensor, matrix: TiledMatrix) -> Tensor:
-    """x as the tensor cores take it: in the matrix's order, rounded, aligned and padded with zeros to whole steps."""
+def new_operand(rows: int, matrix: TiledMatrix) -> Tensor:
+    """Room for rows as the tensor cores take them: aligned, and padded to whole steps."""
     width = matrix.values.shape[1] * matrix.tile.depth
-    operand = x.new_empty(len(x), width, dtype=torch.bfloat16 if matrix.bits else matrix.values.dtype)
+    return matrix.values.new_empty(rows, width, dtype=torch.bfloat16 if matrix.bits else matrix.values.dtype)
+
+
+def rounded_operand(x: Tensor, matrix: TiledMatrix) -> Tensor:
+    """x in the matrix's order, rounded, and padded with zeros."""
+    operand = new_operand(len(x), matrix)
+    width = operand.shape[1]
     grid = len(x), tiles_over(width, ELEMENTWISE.columns)
     source = x, x.stride(0), matrix.order, matrix.inputs if matrix.order is None else len(matrix.order)
     launch(_round, grid, ELEMENTWISE, *source, operand, width, matrix.order is not None, ELEMENTWISE.columns)
@@ -63,30 +70,20 @@ def _round(
     tl.store(operand + row * width + column, narrow(values, operand.dtype.element_ty), column < width)
 
 
-@kernel("operand", "values", "scales", "zeros")
+@kernel("operand", "values", "scales", "zeros", "row_scales")
 def _multiply(
-    operand: tl.tensor, values: tl.tensor, scales: tl.tensor, zeros: tl.tensor, group_size: tl.int32,
-    parts: tl.tensor, bias: tl.tensor, out: tl.tensor, stride: tl.int32, add: tl.int32,
+    operand: tl.tensor, values: tl.tensor, scales: tl.tensor, zeros: tl.tensor, row_scales: tl.tensor,
+    group_size: tl.int32, parts: tl.tensor, bias: tl.tensor, out: tl.tensor, stride: tl.int32, add: tl.int32,
     rows: tl.int32, outputs: tl.int32, steps: tl.int32, part_steps: tl.int32,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, BITS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
+    BITS: tl.constexpr, STRIP: tl.constexpr,
 ) -> None:  # fmt: skip
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     tile, part = tl.program_id(1).to(tl.int64), tl.program_id(2)
-    left = operand + row * steps * DEPTH + tl.arange(0, DEPTH)[None, :]
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(part * part_steps, steps, tl.num_programs(2) * part_steps):
-        subtotal = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for step in range(start, tl.minimum(start + part_steps, steps)):
-            x = tl.load(left + step * DEPTH, row < rows, 0.0)
-            if BITS == 0:
-                within = tl.arange(0, DEPTH)[:, None] + tl.arange(0, COLUMNS)[None, :] * DEPTH
-                subtotal = add_product(subtotal, x, tl.load(values + (tile * steps + step) * COLUMNS * DEPTH + within))
-            else:
-                group = _group(tile, step * DEPTH, steps * DEPTH, group_size) * COLUMNS + tl.arange(0, COLUMNS)
-                levels = _levels(values, tile * steps + step, tl.load(zeros + group), COLUMNS, DEPTH, BITS)
-                product = add_product(tl.zeros((ROWS, COLUMNS), tl.float32), x, levels)
-                subtotal += product * tl.load(scales + group).to(tl.float32)[None, :]
-        total += subtotal
+    total = add_parts(
+        tl.zeros((ROWS, COLUMNS), tl.float32), operand, row, row < rows,
+        values, scales, zeros, row_scales, group_size, steps, part_steps, ROWS, COLUMNS, DEPTH, STAGES, BITS, STRIP,
+    )  # fmt: skip
 
     column = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = (row < rows) & (column < outputs)
@@ -94,29 +91,6 @@ def _multiply(
         _finish(total, tl.load(bias + column, column < outputs), out + row * stride + column, inside, add)
     else:
         tl.store(parts + (part * rows + row) * outputs + column, total, inside)
-
-
-@triton.jit
-def _group(tile: tl.tensor, at: tl.tensor, width: tl.tensor, group_size: tl.tensor) -> tl.tensor:
-    """Which row of a matrix's scales and zeros holds input `at` of this tile of outputs."""
-    return tile * ((width + group_size - 1) // group_size) + at // group_size
-
-
-@triton.jit
-def _levels(
-    values: tl.tensor,
-    index: tl.tensor,
-    zeros: tl.tensor,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    BITS: tl.constexpr,
-) -> tl.tensor:
-    """[DEPTH, COLUMNS]: a tile's codes less their zero points, which bfloat16 holds exactly."""
-    BYTES: tl.constexpr = DEPTH * BITS // 8
-    codes = tl.load(values + (index * COLUMNS + tl.arange(0, COLUMNS)[:, None]) * BYTES + tl.arange(0, BYTES)[None, :])
-    if BITS == 4:
-        codes = tl.interleave(codes & 15, codes >> 4)
-    return tl.trans(narrow(codes.to(tl.float32) - zeros.to(tl.float32)[:, None], tl.bfloat16))
 
 
 @kernel()
@@ -158,7 +132,7 @@ def _embed(
     else:
         weights = tl.load(values + index, inside).to(tl.float32)
     if BITS != 0:
-        group = _group(tile, at, steps * depth, group_size) * columns + column
+        group = group_of(tile, at, steps * depth, group_size) * columns + column
         weights -= tl.load(zeros + group, inside).to(tl.float32)
         weights *= tl.load(scales + group, inside).to(tl.float32)
     tl.store(out + row * stride + at, weights, inside)

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
-Format = torch.dtype | int
-"""How a weight is stored: as a dtype, or as codes of this many bits."""
+Format = torch.dtype | int | Literal["e4m3", "e2m1"]
+"""How a weight is stored: as a dtype, as integer codes of this many bits, or as minifloats."""
 
 
 class Tile(NamedTuple):
@@ -25,7 +25,7 @@ NORM = Tile(columns=4096, warps=8)
 HEAD_NORM = Tile(columns=128, warps=1)
 SAMPLER = Tile(columns=1024, warps=8)
 
-# Columns are outputs. A quantized tile is 32 deep, so that it never spans two groups.
+# Columns are outputs. A tile of integer codes is 32 deep, so that it never spans two groups.
 PRODUCTS: Mapping[Format, Tile] = MappingProxyType(
     {
         torch.bfloat16: Tile(rows=64, columns=128, depth=64, stages=3),
@@ -33,10 +33,20 @@ PRODUCTS: Mapping[Format, Tile] = MappingProxyType(
         torch.float32: Tile(rows=16, columns=64, depth=16, stages=3),
         8: Tile(rows=16, columns=128, depth=32, stages=4),
         4: Tile(rows=16, columns=128, depth=32, stages=4),
+        "e4m3": Tile(rows=16, columns=128, depth=64, stages=4),
+        "e2m1": Tile(rows=16, columns=128, depth=64, stages=4),
     }
 )
+STRIP = 32  # a step of minifloats is taken in strips of this many inputs, or of a group if that is smaller
 PRODUCT_PROGRAMS = 256  # a weight's sums are cut into parts until one row gives about this many programs
 PART_STEPS = 4  # the fewest steps of `depth` in a part
+
+ROUTER = Tile(columns=512, warps=1)  # columns are experts; a model with more takes the next power of two
+SORT = Tile(columns=1024)
+EXPERT_GATE = Tile(columns=256)
+EXPERT_JOIN = Tile(rows=16, columns=128)  # rows are one row's experts
+EXPERT_PROGRAMS = 512  # as `PRODUCT_PROGRAMS`, for all of one row's experts together
+EXPERT_SPLIT = 512  # parts get programs of their own if there would be fewer than this otherwise
 
 # By the cache's dtype and the widest head served. Rows are pairs of a query row and a head; columns are keys.
 # Wider heads take fewer keys, to fit the 99 KiB of shared memory of sm_89, and then fewer rows, to fit the registers.
@@ -56,3 +66,7 @@ ATTENTION: Mapping[tuple[torch.dtype, int], Tile] = MappingProxyType(
 ATTENTION_JOIN = Tile(rows=32, columns=128)  # rows are lanes
 SEGMENT = 256  # keys; segment s of a context belongs to lane s % ATTENTION_JOIN.rows
 ATTENTION_PROGRAMS = 4096  # lanes get programs of their own until there are about this many
+
+# The first that is deep enough serves. Depth is a convolution's taps, or the key dimension of the delta rule.
+CONVOLUTIONS = Tile(rows=8, columns=64, depth=4, warps=2), Tile(rows=8, columns=32, depth=8, warps=2)
+DELTA_RULES = Tile(columns=16, depth=128, warps=1), Tile(columns=16, depth=256, warps=2)

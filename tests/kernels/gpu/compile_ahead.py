@@ -13,13 +13,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from forerun_kernels.gpu import activations, attention, cache, matrix, products, rowwise, sampler
-from forerun_kernels.gpu.tiles import ATTENTION, PRODUCTS
-from forerun_kernels.protocol import Rows
+from forerun_kernels.gpu import activations, attention, cache, experts, matrix, products, recurrent, rowwise, sampler
+from forerun_kernels.gpu.tiles import ATTENTION, CONVOLUTIONS, DELTA_RULES, PRODUCTS
+from forerun_kernels.protocol import SILU, DeltaInputs, Routing, Rows, Runs
 from forerun_kernels.sampling import SampleRow, SampleRule
-from test_support.kernels import blank, ints, ordered_weight, random_weight
+from test_support.kernels import blank, ints, ordered_weight
+from tests.kernels.gpu.weights import any_weight
 
 HOST = torch.device("cpu")
+FORMATS = [*(form if isinstance(form, torch.dtype) else (form, 32) for form in PRODUCTS), ("e2m1", 16)]
 
 
 class Driver:
@@ -32,11 +34,15 @@ class Driver:
 def call_everything(rows, width, new):
     """Every entry of the table of tiles, on activations that `new(rows, width)` makes."""
     index = ints(range(rows + 1))[-rows:]
-    for form, inputs in itertools.product(PRODUCTS, (width, 1024)):
-        weight, _ = random_weight(width, inputs, (form, 32) if isinstance(form, int) else form)
-        packed = matrix.pack(weight, None, HOST)
-        products.embed(packed, index, new(rows, inputs))
+    for form, inputs in itertools.product(FORMATS, (width, 1024)):
+        packed = matrix.pack(any_weight(width, inputs, form), None, HOST)
+        if packed.row_scales is None:
+            products.embed(packed, index, new(rows, inputs))
         products.linear(new(rows, inputs), packed, new(rows, width), add=rows == 1)
+        gate_up, count = matrix.pack(any_weight(2 * inputs, width, form), None, HOST), min(rows, 16)
+        group = experts.group_experts([gate_up] * count, [packed] * count)
+        routing = Routing(count, renormalize=rows == 1, scales=torch.ones(count) if inputs == width else None)
+        experts.mix_experts(new(rows, width), new(rows, count), routing, group, SILU, new(rows, width))
     products.linear(
         new(rows, width), matrix.pack(ordered_weight(width, width, (4, 32))[0], None, HOST), new(rows, width)
     )
@@ -47,7 +53,14 @@ def call_everything(rows, width, new):
         x = new(rows, heads * head_dim)
         cache.store(x, x, paged, places)
         attention.attend(x, paged, places, x, window=rows % 64, sinks=torch.ones(heads) if widest == 64 else None)
+    runs = Runs(ints([[0, 1, -1]] * (rows + 1))[1:], ints([[-1, -1]] * (rows + 1))[1:])
+    for tile in DELTA_RULES:
+        x, gates = new(rows, tile.depth), new(rows, 1)
+        inputs = DeltaInputs(x, x, x, gates, gates, torch.ones(1), torch.ones(1))
+        recurrent.delta_rule(inputs, torch.ones(1, 1, tile.depth, tile.depth), runs, None if rows == 1 else x)
     x = new(rows, width)
+    for tile in CONVOLUTIONS:
+        recurrent.convolve(x, torch.ones(tile.depth, width), torch.ones(1, tile.depth - 1, width), runs, x)
     rowwise.rms_norm(x, torch.ones(width), 1e-5, x)
     rowwise.norm_heads(x, torch.ones(width), 1e-5)
     rowwise.rotate(x, index, torch.ones(1, 2))

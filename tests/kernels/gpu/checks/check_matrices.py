@@ -3,6 +3,7 @@ import torch
 
 from forerun_kernels.gpu import matrix as tiled
 from forerun_kernels.gpu import products
+from forerun_kernels.protocol import Minifloats
 from test_support.kernels import (
     FLOATS,
     blank,
@@ -14,8 +15,10 @@ from test_support.kernels import (
     stayed_inside,
     strided,
 )
+from tests.kernels.gpu.weights import any_weight
 
-each_format = pytest.mark.parametrize("form", [*FLOATS, (8, 64), (4, 32), (4, 96)], ids=str)
+TABLE_FORMATS = [*FLOATS, (8, 64), (4, 32), (4, 96)]
+each_format = pytest.mark.parametrize("form", [*TABLE_FORMATS, ("e4m3", 96), ("e2m1", 16), ("e2m1", 32)], ids=str)
 
 
 def embedded(kernels, matrix, tokens):
@@ -28,7 +31,7 @@ def embedded(kernels, matrix, tokens):
 @each_format
 def test_linear_equals_the_reference_on_the_rounded_input(kernels, reference, on_gpu, form):
     for rows, outputs, inputs in [(1, 1, 1), (3, 131, 270), *[(70, 300, 1103), (5, 4608, 3584)] * on_gpu]:
-        weight, bias = random_weight(outputs, inputs, form)[0], torch.randn(outputs)
+        weight, bias = any_weight(outputs, inputs, form), torch.randn(outputs)
         x, before = torch.randn(rows, inputs), torch.randn(rows, outputs)
         rounded = x.to(form if form in FLOATS else torch.bfloat16).float()
         expected, out = linear(reference, rounded, reference.pack(weight, bias)), strided(before)
@@ -39,7 +42,7 @@ def test_linear_equals_the_reference_on_the_rounded_input(kernels, reference, on
 
 @each_format
 def test_linear_ignores_the_batch_and_who_joins_its_parts(kernels, on_gpu, monkeypatch, form):
-    matrix = kernels.pack(random_weight(20, 2100 if on_gpu else 530, form)[0], torch.randn(20))
+    matrix = kernels.pack(any_weight(20, 2100 if on_gpu else 530, form), torch.randn(20))
     assert matrix.values.shape[1] > 2 * matrix.part_steps
     x = torch.randn(matrix.tile.rows + 3, matrix.inputs)
     x[1, 0] = torch.nan
@@ -61,7 +64,25 @@ def test_linear_follows_the_order_and_ignores_the_batch(kernels, form):
     assert same_bits(linear(kernels, x[2:], matrix), whole[2:])
 
 
-@each_format
+@pytest.mark.parametrize("bits", [8, 4])
+def test_every_minifloat_is_decoded_exactly(kernels, reference, bits):
+    codes = torch.arange(256, dtype=torch.uint8)[:, None].repeat(1, 32) & (2**bits - 1)
+    codes[codes & 127 == 127] = 0  # E4M3's NaNs
+    codes[:, 16:] = codes[:, 16:].roll(3, 0)
+    scales = torch.ones(256, 1, dtype=torch.float32 if bits == 8 else torch.bfloat16)
+    weight, x = Minifloats(codes, scales, torch.ones(256), bits, 32), torch.eye(32)[[2, 29]]
+    assert torch.equal(*(linear(each, x, each.pack(weight)) for each in (kernels, reference)))
+
+
+@pytest.mark.parametrize(("form", "bits"), [(("e4m3", 128), 8.25), (("e2m1", 32), 4.5)], ids=str)
+def test_minifloats_stay_small_and_make_no_table(kernels, form, bits):
+    matrix = kernels.pack(any_weight(128, 256, form))
+    assert matrix.nbytes == 128 * (256 * bits / 8 + 8)  # a row also has a scale and a bias
+    with pytest.raises(ValueError, match="minifloats"):
+        embedded(kernels, matrix, [0])
+
+
+@pytest.mark.parametrize("form", TABLE_FORMATS, ids=str)
 def test_embed_returns_the_packed_rows(kernels, form):
     weight, values = random_weight(140, 1030, form)
     tokens = [139, 0, 128, 77]

@@ -1,0 +1,168 @@
+"""A mixture of experts, in seven launches whose grids depend on shapes alone.
+
+Each of the two products takes a tile of pairs that go to one expert, and finds that expert's weights in a table of
+addresses. Their sums are cut into parts as in `products.py`, and the kernel after each adds the parts in order.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from forerun_kernels.gpu.activations import gate_arguments, gated
+from forerun_kernels.gpu.arithmetic import narrow
+from forerun_kernels.gpu.launching import kernel, launch, tiles_over
+from forerun_kernels.gpu.matrix import TiledMatrix
+from forerun_kernels.gpu.products import new_operand, rounded_operand
+from forerun_kernels.gpu.routing import Dispatch, dispatch
+from forerun_kernels.gpu.tile_sums import add_parts, constants
+from forerun_kernels.gpu.tiles import EXPERT_GATE, EXPERT_JOIN, EXPERT_PROGRAMS, EXPERT_SPLIT
+from forerun_kernels.protocol import Activation, Routing
+
+
+class MatrixTable(NamedTuple):
+    """One matrix of every expert.
+
+    matrices: held so that the addresses stay valid.
+    addresses: int64 [experts, 5], of `TiledMatrix.arrays` and the bias.
+    """
+
+    matrices: tuple[TiledMatrix, ...]
+    addresses: Tensor
+
+
+class Experts(NamedTuple):
+    gate_ups: MatrixTable
+    downs: MatrixTable
+
+
+def group_experts(gate_ups: Sequence[TiledMatrix], downs: Sequence[TiledMatrix]) -> Experts:
+    experts = Experts(_table(gate_ups), _table(downs))
+    gate_up, down = gate_ups[0], downs[0]
+    if (len(gate_ups), gate_up.outputs, gate_up.inputs) != (len(downs), 2 * down.inputs, down.outputs):
+        raise ValueError("each expert needs a matrix [2 * width, hidden] and a matrix [hidden, width]")
+    return experts
+
+
+def mix_experts(
+    x: Tensor, logits: Tensor, routing: Routing, experts: Experts, activation: Activation, out: Tensor
+) -> None:
+    gate_up, down = (table.matrices[0] for table in experts)
+    if not 0 < routing.top_k <= logits.shape[1] == len(experts.downs.matrices):
+        raise ValueError("there must be a logit for each expert, and at least `top_k` experts")
+    (rows, hidden), top_k = out.shape, routing.top_k
+    routes = dispatch(logits, routing, min(gate_up.tile.rows, down.tile.rows))
+
+    parts = _products(rounded_operand(x, gate_up), experts.gate_ups, routes, sharers=top_k)
+    inner = new_operand(rows * top_k, down)
+    grid = len(inner), tiles_over(inner.shape[1], EXPERT_GATE.columns)
+    gating = down.inputs, *gate_arguments(activation)
+    launch(_gate, grid, EXPERT_GATE, parts, len(parts), *gating, inner, inner.shape[1], EXPERT_GATE.columns)
+
+    parts = _products(inner, experts.downs, routes, sharers=1)
+    grid = rows, tiles_over(hidden, EXPERT_JOIN.columns)
+    ending = out, out.stride(0), hidden, EXPERT_JOIN.rows, EXPERT_JOIN.columns
+    launch(_join_experts, grid, EXPERT_JOIN, parts, len(parts), routes.weights, top_k, *ending)
+
+
+def _table(matrices: Sequence[TiledMatrix]) -> MatrixTable:
+    kinds = {(matrix.outputs, matrix.inputs, matrix.format, matrix.group_size) for matrix in matrices}
+    if len(kinds) != 1 or any(matrix.order is not None for matrix in matrices):
+        raise ValueError("experts must agree in shape, format and group size, and their columns cannot have an order")
+    addresses = [[0 if part is None else part.data_ptr() for part in (*each.arrays, each.bias)] for each in matrices]
+    return MatrixTable(tuple(matrices), torch.tensor(addresses, dtype=torch.int64, device=matrices[0].values.device))
+
+
+def _products(operand: Tensor, table: MatrixTable, routes: Dispatch, sharers: int) -> Tensor:
+    """float32 [parts, pairs, outputs], whose sum has the bias. Each row of `operand` serves `sharers` pairs."""
+    matrix, pairs = table.matrices[0], len(routes.pairs)
+    tiles, steps = matrix.values.shape[:2]
+    part_steps = matrix.steps_for(EXPERT_PROGRAMS // routes.weights.shape[1])
+    programs = tiles_over(steps, part_steps) if len(routes.tiles) * tiles < EXPERT_SPLIT else 1
+    parts = routes.weights.new_empty(programs, pairs, matrix.outputs)
+    work = operand, sharers, routes.pairs, routes.tiles
+    weights = table.addresses, *matrix.arrays, matrix.group_size
+    sizes = pairs, matrix.outputs, steps, part_steps
+    grid = len(routes.tiles), tiles, programs  # an expert's tiles of pairs run together, and share its weights in L2
+    launch(_multiply_experts, grid, matrix.tile, *work, *weights, parts, *sizes, *constants(matrix))
+    return parts
+
+
+@kernel("operand")
+def _multiply_experts(
+    operand: tl.tensor, sharers: tl.int32, pairs: tl.tensor, tiles: tl.tensor,
+    addresses: tl.tensor, values: tl.tensor, scales: tl.tensor, zeros: tl.tensor, row_scales: tl.tensor,
+    group_size: tl.int32, parts: tl.tensor, count: tl.int32, outputs: tl.int32, steps: tl.int32, part_steps: tl.int32,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
+    BITS: tl.constexpr, STRIP: tl.constexpr,
+) -> None:  # fmt: skip
+    """`values` to `row_scales` come as the first expert's, and give only their types."""
+    work = tiles + 3 * tl.program_id(0)
+    expert, start, end = tl.load(work), tl.load(work + 1), tl.load(work + 2)
+    if start < end:
+        entry = addresses + 5 * expert
+        own_values, own_scales, own_zeros, own_row_scales = _follow(entry, values), scales, zeros, row_scales
+        if BITS != 0:
+            own_scales = _follow(entry + 1, scales)
+            if STRIP != 0:
+                own_row_scales = _follow(entry + 3, row_scales)
+            else:
+                own_zeros = _follow(entry + 2, zeros)
+
+        place = start + tl.arange(0, ROWS)
+        present = (place < end)[:, None]
+        pair = tl.load(pairs + place, place < end, 0)[:, None]
+        tile, part = tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
+        column = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        bias = tl.load(_follow(entry + 4, parts) + column, column < tl.where(part == 0, outputs, 0), 0.0)
+        total = add_parts(
+            tl.zeros((ROWS, COLUMNS), tl.float32) + bias, operand, (pair // sharers).to(tl.int64), present,
+            own_values, own_scales, own_zeros, own_row_scales, group_size, steps, part_steps,
+            ROWS, COLUMNS, DEPTH, STAGES, BITS, STRIP,
+        )  # fmt: skip
+        tl.store(parts + (part * count + pair) * outputs + column, total, present & (column < outputs))
+
+
+@triton.jit
+def _follow(address: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """Each array of a matrix is an allocation of its own, so it is aligned."""
+    return tl.multiple_of(tl.load(address).to(tl.pointer_type(like.dtype.element_ty)), 16)
+
+
+@kernel()
+def _gate(
+    parts: tl.tensor, count: tl.int32, width: tl.int32, kind: tl.int32, alpha: tl.float32, limit: tl.float32,
+    operand: tl.tensor, padded: tl.int32, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    pair = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = column < width
+    gate, up = tl.zeros((COLUMNS,), tl.float32), tl.zeros((COLUMNS,), tl.float32)
+    for part in range(count):
+        place = parts + (part * tl.num_programs(0) + pair) * 2 * width + column
+        gate += tl.load(place, inside, 0.0)
+        up += tl.load(place + width, inside, 0.0)
+    values = tl.where(inside, gated(gate, up, kind, alpha, limit), 0.0)
+    tl.store(operand + pair * padded + column, narrow(values, operand.dtype.element_ty), column < padded)
+
+
+@kernel()
+def _join_experts(
+    parts: tl.tensor, count: tl.int32, weights: tl.tensor, top_k: tl.int32,
+    out: tl.tensor, stride: tl.int32, hidden: tl.int32, RANKS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros((COLUMNS,), tl.float32)
+    for first in range(0, top_k, RANKS):
+        rank = first + tl.arange(0, RANKS)[:, None]
+        pair, inside = row * top_k + rank, (rank < top_k) & (column < hidden)[None, :]
+        results = tl.zeros((RANKS, COLUMNS), tl.float32)
+        for part in range(count):
+            place = parts + (part * tl.num_programs(0) * top_k + pair) * hidden + column[None, :]
+            results += tl.load(place, inside, 0.0)
+        total += tl.sum(results * tl.load(weights + pair, rank < top_k, 0.0), 0)
+    tl.store(out + row * stride + column, total, column < hidden)
