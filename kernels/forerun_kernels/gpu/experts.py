@@ -27,7 +27,7 @@ class MatrixTable(NamedTuple):
     """One matrix of every expert.
 
     matrices: held so that the addresses stay valid.
-    addresses: int64 [experts, 5], of `TiledMatrix.arrays` and the bias.
+    addresses: int64 [experts, 4], of `TiledMatrix.arrays` and the bias.
     """
 
     matrices: tuple[TiledMatrix, ...]
@@ -94,7 +94,7 @@ def _products(operand: Tensor, table: MatrixTable, routes: Dispatch, sharers: in
 @kernel("operand")
 def _multiply_experts(
     operand: tl.tensor, sharers: tl.int32, pairs: tl.tensor, tiles: tl.tensor,
-    addresses: tl.tensor, values: tl.tensor, scales: tl.tensor, zeros: tl.tensor, row_scales: tl.tensor,
+    addresses: tl.tensor, values: tl.tensor, scales: tl.tensor, row_scales: tl.tensor,
     group_size: tl.int32, parts: tl.tensor, count: tl.int32, outputs: tl.int32, steps: tl.int32, part_steps: tl.int32,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
     BITS: tl.constexpr, STRIP: tl.constexpr,
@@ -103,24 +103,20 @@ def _multiply_experts(
     work = tiles + 3 * tl.program_id(0)
     expert, start, end = tl.load(work), tl.load(work + 1), tl.load(work + 2)
     if start < end:
-        entry = addresses + 5 * expert
-        own_values, own_scales, own_zeros, own_row_scales = _follow(entry, values), scales, zeros, row_scales
-        if BITS != 0:
-            own_scales = _follow(entry + 1, scales)
-            if STRIP != 0:
-                own_row_scales = _follow(entry + 3, row_scales)
-            else:
-                own_zeros = _follow(entry + 2, zeros)
+        entry = addresses + 4 * expert
+        own_values = _follow(entry, values)
+        own_scales = _follow(entry + 1, scales) if BITS != 0 else None
+        own_row_scales = _follow(entry + 2, row_scales) if STRIP != 0 else None
 
         place = start + tl.arange(0, ROWS)
         present = (place < end)[:, None]
         pair = tl.load(pairs + place, place < end, 0)[:, None]
         tile, part = tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
         column = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        bias = tl.load(_follow(entry + 4, parts) + column, column < tl.where(part == 0, outputs, 0), 0.0)
+        bias = tl.load(_follow(entry + 3, parts) + column, column < tl.where(part == 0, outputs, 0), 0.0)
         total = add_parts(
             tl.zeros((ROWS, COLUMNS), tl.float32) + bias, operand, (pair // sharers).to(tl.int64), present,
-            own_values, own_scales, own_zeros, own_row_scales, group_size, steps, part_steps,
+            own_values, own_scales, own_row_scales, group_size, steps, part_steps,
             ROWS, COLUMNS, DEPTH, STAGES, BITS, STRIP,
         )  # fmt: skip
         tl.store(parts + (part * count + pair) * outputs + column, total, present & (column < outputs))

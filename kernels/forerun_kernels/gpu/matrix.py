@@ -21,8 +21,9 @@ class TiledMatrix:
 
     values: [tiles of outputs, steps, columns, depth]. A byte holds two 4-bit codes, the earlier in its low half.
         Minifloats are [tiles of outputs, steps, strips, columns, strip].
-    scales, zeros: [tiles of outputs, groups, columns], if quantized. Minifloats have no zeros. With E2M1 an int32
-        holds the scales of two groups, the earlier in its low half, as an asynchronous copy moves at least 4 bytes.
+    scales: [tiles of outputs, words, columns], if there are codes. A word has 4 bytes, the least that an asynchronous
+        copy moves. From its low end it holds a group's float16 scale and its zero point, or for E4M3 a group's
+        float32 scale, or for E2M1 two groups' bfloat16 scales.
     row_scales: [tiles of outputs, columns], of minifloats.
     bias: float32 [outputs].
     order: as in `Quantized`.
@@ -34,15 +35,14 @@ class TiledMatrix:
     values: Tensor
     bias: Tensor
     scales: Tensor | None = None
-    zeros: Tensor | None = None
     group_size: int = 0
     order: Tensor | None = None
     row_scales: Tensor | None = None
 
     @property
-    def arrays(self) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    def arrays(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """What a product's sums read."""
-        return self.values, self.scales, self.zeros, self.row_scales
+        return self.values, self.scales, self.row_scales
 
     @property
     def nbytes(self) -> int:
@@ -88,9 +88,10 @@ def pack(weight: Tensor | Quantized | Minifloats, bias: Tensor | None, device: t
         return TiledMatrix(outputs, inputs, weight.dtype, _tiled(weight.to(device), tile.columns, tile.depth), bias)
     tile = PRODUCTS[weight.bits]
     codes = _packed(_tiled(weight.codes.to(device), tile.columns, tile.depth), weight.bits)
-    scales, zeros = (_tiled(part.to(device), tile.columns, 1)[..., 0] for part in (weight.scales, weight.zeros))
+    halves = torch.stack([weight.scales.to(device).half().view(torch.int16), weight.zeros.to(device).short()], dim=2)
+    scales = _tiled(halves.flatten(1), tile.columns, 2).view(torch.int32)[..., 0]
     order = None if weight.order is None else weight.order.to(device, copy=True).contiguous()
-    return TiledMatrix(outputs, inputs, weight.bits, codes, bias, scales, zeros, weight.group_size, order)
+    return TiledMatrix(outputs, inputs, weight.bits, codes, bias, scales, weight.group_size, order)
 
 
 def rounded(matrix: TiledMatrix, bits: int, group_size: int) -> TiledMatrix:
@@ -110,8 +111,8 @@ def _pack_minifloats(weight: Minifloats, bias: Tensor, device: torch.device) -> 
     if weight.bits == 4:
         scales = _tiled(scales.bfloat16(), tile.columns, 2).view(torch.int32)[..., 0]
     else:
-        scales = _tiled(scales, tile.columns, 1)[..., 0]
-    row_scales = _tiled(weight.row_scales.to(device)[:, None], tile.columns, 1)[:, 0, :, 0]
+        scales = _tiled(scales.float(), tile.columns, 1)[..., 0]
+    row_scales = _tiled(weight.row_scales.to(device).float()[:, None], tile.columns, 1)[:, 0, :, 0]
     values = codes.unflatten(1, (-1, tile.depth // strip))
     return TiledMatrix(outputs, inputs, form, values, bias, scales, group_size=weight.group_size, row_scales=row_scales)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from forerun_kernels.gpu.arithmetic import narrow
 from forerun_kernels.gpu.launching import kernel, launch, tiles_over
 from forerun_kernels.gpu.matrix import TiledMatrix
-from forerun_kernels.gpu.tile_sums import add_parts, constants, group_of
+from forerun_kernels.gpu.tile_sums import add_parts, constants, group_of, scale_and_zero
 from forerun_kernels.gpu.tiles import ELEMENTWISE, PRODUCT_PROGRAMS
 
 
@@ -37,7 +37,7 @@ def embed(table: TiledMatrix, tokens: Tensor, out: Tensor) -> None:
     if table.row_scales is not None:
         raise ValueError("a table cannot be of minifloats")
     grid = len(out), tiles_over(table.inputs, ELEMENTWISE.columns)
-    weight = table.values, table.scales, table.zeros, table.group_size
+    weight = table.values, table.scales, table.group_size
     sizes = table.inputs, table.values.shape[1], table.tile.columns, table.tile.depth
     launch(_embed, grid, ELEMENTWISE, *weight, tokens, out, out.stride(0), *sizes, table.bits, ELEMENTWISE.columns)
 
@@ -70,9 +70,9 @@ def _round(
     tl.store(operand + row * width + column, narrow(values, operand.dtype.element_ty), column < width)
 
 
-@kernel("operand", "values", "scales", "zeros", "row_scales")
+@kernel("operand", "values", "scales", "row_scales")
 def _multiply(
-    operand: tl.tensor, values: tl.tensor, scales: tl.tensor, zeros: tl.tensor, row_scales: tl.tensor,
+    operand: tl.tensor, values: tl.tensor, scales: tl.tensor, row_scales: tl.tensor,
     group_size: tl.int32, parts: tl.tensor, bias: tl.tensor, out: tl.tensor, stride: tl.int32, add: tl.int32,
     rows: tl.int32, outputs: tl.int32, steps: tl.int32, part_steps: tl.int32,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
@@ -82,7 +82,7 @@ def _multiply(
     tile, part = tl.program_id(1).to(tl.int64), tl.program_id(2)
     total = add_parts(
         tl.zeros((ROWS, COLUMNS), tl.float32), operand, row, row < rows,
-        values, scales, zeros, row_scales, group_size, steps, part_steps, ROWS, COLUMNS, DEPTH, STAGES, BITS, STRIP,
+        values, scales, row_scales, group_size, steps, part_steps, ROWS, COLUMNS, DEPTH, STAGES, BITS, STRIP,
     )  # fmt: skip
 
     column = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -117,7 +117,7 @@ def _finish(total: tl.tensor, bias: tl.tensor, out: tl.tensor, inside: tl.tensor
 
 @kernel()
 def _embed(
-    values: tl.tensor, scales: tl.tensor, zeros: tl.tensor, group_size: tl.int32,
+    values: tl.tensor, scales: tl.tensor, group_size: tl.int32,
     tokens: tl.tensor, out: tl.tensor, stride: tl.int32,
     inputs: tl.int32, steps: tl.int32, columns: tl.int32, depth: tl.int32, BITS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -133,6 +133,6 @@ def _embed(
         weights = tl.load(values + index, inside).to(tl.float32)
     if BITS != 0:
         group = group_of(tile, at, steps * depth, group_size) * columns + column
-        weights -= tl.load(zeros + group, inside).to(tl.float32)
-        weights *= tl.load(scales + group, inside).to(tl.float32)
+        scale, zero = scale_and_zero(tl.load(scales + group, inside))
+        weights = (weights - zero.to(tl.float32)) * scale
     tl.store(out + row * stride + at, weights, inside)

@@ -19,7 +19,7 @@ def constants(matrix: TiledMatrix) -> tuple[int, ...]:
 @triton.jit
 def add_parts(
     total: tl.tensor, operand: tl.tensor, row: tl.tensor, present: tl.tensor,
-    values: tl.tensor, scales: tl.tensor, zeros: tl.tensor, row_scales: tl.tensor,
+    values: tl.tensor, scales: tl.tensor, row_scales: tl.tensor,
     group_size: tl.tensor, steps: tl.tensor, part_steps: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
     BITS: tl.constexpr, STRIP: tl.constexpr,
@@ -53,8 +53,9 @@ def add_parts(
                     subtotal = add_product(subtotal, x, tl.load(values + index * COLUMNS * DEPTH + within))
                 else:
                     group = group_of(tile, step * DEPTH, steps * DEPTH, group_size) * COLUMNS + column
-                    levels = _levels(_codes(values, index, COLUMNS, DEPTH, BITS), tl.load(zeros + group), BITS)
-                    subtotal = _add_scaled(subtotal, x, levels, tl.load(scales + group).to(tl.float32))
+                    scale, zero = scale_and_zero(tl.load(scales + group))
+                    levels = _levels(_codes(values, index, COLUMNS, DEPTH, BITS), zero, BITS)
+                    subtotal = _add_scaled(subtotal, x, levels, scale)
         if STRIP != 0:
             subtotal *= tl.load(row_scales + tile * COLUMNS + column)[None, :]
         total += subtotal
@@ -63,8 +64,13 @@ def add_parts(
 
 @triton.jit
 def group_of(tile: tl.tensor, at: tl.tensor, width: tl.tensor, group_size: tl.tensor) -> tl.tensor:
-    """Which row of a matrix's scales and zeros holds input `at` of this tile of outputs."""
+    """Which row of a matrix's scales holds input `at` of this tile of outputs."""
     return tile * ((width + group_size - 1) // group_size) + at // group_size
+
+
+@triton.jit
+def scale_and_zero(word: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return word.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32), word >> 16
 
 
 @triton.jit
@@ -82,7 +88,7 @@ def _codes(
 def _levels(codes: tl.tensor, zeros: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     """Integer codes less their zero points. Each is made the float 2 ** 23 + code, as a conversion is far slower."""
     raised = (codes >> (32 - BITS) & (2**BITS - 1) | 0x4B000000).to(tl.float32, bitcast=True)
-    return raised - (zeros.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)[:, None]
+    return raised - (zeros | 0x4B000000).to(tl.float32, bitcast=True)[:, None]
 
 
 @triton.jit
