@@ -48,8 +48,10 @@ def group_experts(gate_ups: Sequence[TiledMatrix], downs: Sequence[TiledMatrix])
 
 
 def mix_experts(
-    x: Tensor, logits: Tensor, routing: Routing, experts: Experts, activation: Activation, out: Tensor
+    x: Tensor, logits: Tensor, routing: Routing, experts: object, activation: Activation, out: Tensor
 ) -> None:
+    if not isinstance(experts, Experts):
+        raise TypeError("`experts` must come from `group_experts`")
     gate_up, down = (table.matrices[0] for table in experts)
     if not 0 < routing.top_k <= logits.shape[1] == len(experts.downs.matrices):
         raise ValueError("there must be a logit for each expert, and at least `top_k` experts")

@@ -54,7 +54,7 @@ _HALF_ATTENTION = (
     Tile(rows=64, columns=64, depth=64, stages=3),
     Tile(rows=64, columns=64, depth=128, stages=3),
     Tile(rows=64, columns=32, depth=256, stages=2),
-    Tile(rows=16, columns=32, depth=512, stages=2),
+    Tile(rows=16, columns=32, depth=512, warps=8, stages=3),
 )
 ATTENTION: Mapping[tuple[torch.dtype, int], Tile] = MappingProxyType(
     {

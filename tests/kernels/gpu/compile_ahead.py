@@ -6,6 +6,7 @@ binaries that a real launch would get. Prints them as JSON.
 
 import itertools
 import json
+import re
 import sys
 
 import torch
@@ -91,6 +92,7 @@ def main(architecture):
             "shared": binary.metadata.shared,
             "bytes": len(binary.asm["cubin"]),
             "tf32": ".tf32" in binary.asm["ptx"],
+            "atomic": bool(re.search(r"\s(atom|red)\.", binary.asm["ptx"])),
             "variant": key not in aligned,
         }
         for key, binary in binaries.items()

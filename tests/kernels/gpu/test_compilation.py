@@ -42,3 +42,7 @@ def test_no_size_or_alignment_of_a_batch_gets_a_binary_of_its_own(compiled, arch
 
 def test_float32_is_never_cut_to_tf32(compiled, architecture):
     assert [binary for binary in compiled[architecture] if binary["tf32"]] == []
+
+
+def test_no_kernel_uses_an_atomic_operation(compiled, architecture):
+    assert [binary for binary in compiled[architecture] if binary["atomic"]] == []
