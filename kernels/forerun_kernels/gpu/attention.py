@@ -15,7 +15,7 @@ from torch import Tensor
 from forerun_kernels.gpu.arithmetic import add_product, narrow
 from forerun_kernels.gpu.cache import VECTOR, PagedCache, slots
 from forerun_kernels.gpu.launching import kernel, launch, tiles_over
-from forerun_kernels.gpu.tiles import ATTENTION_JOIN, ATTENTION_PROGRAMS, SEGMENT
+from forerun_kernels.gpu.tiles import ATTENTION_JOIN, ATTENTION_PROGRAMS, ATTENTION_SUMS, SEGMENT
 from forerun_kernels.protocol import Rows
 
 _LANES = tl.constexpr(ATTENTION_JOIN.rows)
@@ -39,6 +39,11 @@ def attend(
     tile_heads = next(size for size in range(min(group, tile.rows), 0, -1) if group % size == 0)
     longest = rows.block_tables.shape[1] * block_size
     lanes = min(_LANES.value, tiles_over(longest, SEGMENT))
+    if count > (slab := max(1, ATTENTION_SUMS // (heads * lanes * head_dim))):
+        for span in (slice(first, first + slab) for first in range(0, count, slab)):
+            some = Rows(rows.positions[span], rows.sequences[span], rows.block_tables)
+            attend(queries[span], cache, some, out[span], window, scale, sinks)
+        return
     partial = queries.new_empty(count, heads, lanes, head_dim), queries.new_empty(count, heads, lanes, 2)
 
     grid = count, heads // tile_heads, max(1, min(lanes, ATTENTION_PROGRAMS * tile_heads // (count * heads)))

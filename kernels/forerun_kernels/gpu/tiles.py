@@ -66,6 +66,7 @@ ATTENTION: Mapping[tuple[torch.dtype, int], Tile] = MappingProxyType(
 ATTENTION_JOIN = Tile(rows=32, columns=128)  # rows are lanes
 SEGMENT = 256  # keys; segment s of a context belongs to lane s % ATTENTION_JOIN.rows
 ATTENTION_PROGRAMS = 4096  # lanes get programs of their own until there are about this many
+ATTENTION_SUMS = 2**28  # floats; rows are taken in slabs where their lanes' sums would be more
 
 # The first that is deep enough serves. Depth is a convolution's taps, or the key dimension of the delta rule.
 CONVOLUTIONS = Tile(rows=8, columns=64, depth=4, warps=2), Tile(rows=8, columns=32, depth=8, warps=2)

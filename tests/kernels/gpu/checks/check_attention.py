@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from forerun_kernels.gpu import attention
 from forerun_kernels.gpu.tiles import ATTENTION, ATTENTION_JOIN, SEGMENT
 from forerun_kernels.protocol import KernelsUnavailable, Rows
 from test_support.kernels import FLOATS, Paged, blank, ints, same_bits
@@ -100,6 +101,17 @@ def test_a_context_may_go_round_the_lanes_more_than_once(kernels, reference, on_
     torch.testing.assert_close(context.attend(queries, span, window=100), windowed, rtol=2e-3, atol=5e-2)
     if on_gpu:
         assert same_bits(context.attend(queries, (length - 5000, length))[-2:], out)
+
+
+def test_taking_rows_in_slabs_changes_no_bit(kernels, monkeypatch):
+    queries, keys, values = draw(5, 1, 1, 8, torch.float16)
+    context, options = (
+        Context(kernels, keys, values, torch.float16, 2),
+        {"window": 3, "scale": 1.0, "sinks": torch.ones(1)},
+    )
+    whole = context.attend(queries, (2, 5), (0, 2), **options)
+    monkeypatch.setattr(attention, "ATTENTION_SUMS", 2 * 8)
+    assert same_bits(context.attend(queries, (2, 5), (0, 2), **options), whole)
 
 
 def test_a_group_may_have_more_heads_than_a_tile_has_rows(kernels, reference):
