@@ -138,7 +138,9 @@ class Rig:
         cache = KVCache(plan.target, self.kernels, limits["blocks"], limits["block_size"], slots=slots)
         target = Decoder(plan.target, self.weights, cache, self.kernels, length, taps=draft.taps)
         free = [*free_proposers(plan, self.vocabulary), *((each.name, each) for each in proposers)]
-        speculation = Speculation(spec, free, draft.start and draft.start(Rank(self.kernels), target), clock, plan.has_experts)
+        speculation = Speculation(
+            spec, free, draft.start and draft.start(Rank(self.kernels), target), clock, plan.has_experts
+        )
         return Worker(
             Capacity(first_lookahead=speculation.first_lookahead, **limits),
             Language(self.vocabulary, len(self.vocabulary.token_bytes), frozenset(plan.eos_ids), length),

@@ -13,11 +13,12 @@ from engine.drafting.cost import CostModel, Work
 from engine.drafting.draft import Draft
 
 _PROBE_SHARE = 0.003  # of the running time, for rows, and as much again for a draft model at rest
+_EARLY_PROBES = 16  # beside experts only a very good draft model pays, so none would be tried on its prior
 _BASELINE_STEPS = 300  # a plain step this often, or the cost of not drafting would be a guess
 _CAUTION = 0.5  # an unsure row must pay by a margin: one that only just pays loses if the estimates are off
 _LEAST_GAIN = 0.04  # expected tokens below which a row is not worth having, however cheap it looks
 _LOOKAHEAD = 4  # draft tokens
-_LONGEST_RUN = 32  # rows, over which a dear one may be repaid
+_LONG_RUNS = 8, 16, 32  # rows, over which the dear first ones of a model with experts may be repaid
 _LIKELY_ANSWER = 128  # tokens, where nothing better is known
 _ANSWERS_KEPT = 16
 _CATCH_UP_ROWS = 1024  # a step, for a request that runs alone
@@ -37,6 +38,7 @@ class LengthController:
         self._next_baseline: dict[int, int] = {}  # by the batch size's power of two
         self._row_allowance = 0.0
         self._model_allowance = 0.0
+        self._early_probes = _EARLY_PROBES if experts else 0
         self._guessing_debt = 0.0
         self._answer_lengths = deque([_LIKELY_ANSWER], _ANSWERS_KEPT)
         self._plain_seconds = self._real_seconds = 0.0
@@ -80,7 +82,7 @@ class LengthController:
             return False
         if self.adaptive:
             loss = max(0.0, (1 + _CAUTION * (1 - gain)) * seconds - gain / self._rate)
-            if loss and self._experts and self._pays_later(draft, chance):
+            if loss and self._rows_get_cheaper and self._best_run(draft, chance, chance) > 0:
                 loss = 0.0
             if gain < _LEAST_GAIN or loss > self._row_allowance:
                 return False
@@ -127,8 +129,10 @@ class LengthController:
 
     def buy_model_probe(self, draft: Draft, backlog: int) -> bool:
         seconds = self._backlog_seconds(draft, backlog)
-        if not self.adaptive or seconds > self._model_allowance:
+        early = self._early_probes > 0 and seconds < self._plain_step
+        if not self.adaptive or (seconds > self._model_allowance and not early):
             return False
+        self._early_probes -= early
         self._model_allowance = 0.0
         return True
 
@@ -162,19 +166,23 @@ class LengthController:
     def _rate(self) -> float:
         return self._tokens / self._seconds
 
+    @property
+    def _rows_get_cheaper(self) -> bool:
+        return self._experts and self._rows < _LONG_RUNS[-1]
+
     def _row_seconds(self, draft: Draft) -> float:
         return self.step_cost.row_seconds(self._rows, draft.position)
 
-    def _pays_later(self, draft: Draft, chance: float) -> bool:
-        """Whether a row that is too dear begins a run that pays, as its rows get cheaper, if all have this chance."""
-        reach, profit = draft.reach, 0.0
-        for further in range(min(draft.limit - draft.length, self._budget, _LONGEST_RUN)):
-            reach *= chance
-            seconds = self.step_cost.row_seconds(self._rows + further, draft.position)
-            profit += reach / self._rate - (1 + _CAUTION * (1 - reach)) * seconds
-            if profit > 0 or reach < _LEAST_GAIN:
+    def _best_run(self, draft: Draft, first: float, later: float, guess_seconds: float = 0.0) -> float:
+        """The most tokens that a run of rows gains over its time's worth, from the chances of its first and the rest."""
+        reach, profit, best = draft.reach * first, self._rate * guess_seconds, 0.0  # the first guess is paid for
+        for further in range(min(draft.limit - draft.length, self._budget, _LONG_RUNS[-1])):
+            if reach < _LEAST_GAIN:
                 break
-        return profit > 0
+            row = self.step_cost.row_seconds(self._rows + further, draft.position)
+            profit += reach - self._rate * ((1 + _CAUTION * (1 - reach)) * row + guess_seconds)
+            reach, best = reach * later, max(best, profit)
+        return best
 
     def _backlog_seconds(self, draft: Draft, backlog: int) -> float:
         return self.model_cost.seconds(Work.of([(draft.position - backlog, backlog)]))
@@ -186,6 +194,8 @@ class LengthController:
         rate = draft.model_rate
 
         def worth(chance: float) -> float:
+            if self._rows_get_cheaper:
+                return self._best_run(draft, chance, rate, self._model_share)
             reach = draft.reach * chance
             later = sum(max(0.0, reach * rate**depth - further) for depth in range(1, _LOOKAHEAD))
             return max(0.0, reach - row) + later
@@ -197,9 +207,9 @@ class LengthController:
     def _saving(self, rate: float) -> float:
         """Seconds saved on a token if this whole batch drafted the best fixed number of tokens at `rate`."""
         rows, context, pairs = self._plain
-        best, tokens = self._plain_step, 1.0
-        for length in range(1, _LOOKAHEAD + 1):
-            tokens += rate**length
+        best = self._plain_step
+        for length in (*range(1, _LOOKAHEAD + 1), *(_LONG_RUNS if self._rows_get_cheaper else ())):
+            tokens = sum(rate**depth for depth in range(length + 1))
             verifying = self.step_cost.seconds(Work(rows * (length + 1), context, pairs * (length + 1)))
             best = min(best, (verifying + length * rows * self._model_share) / tokens)
         return (self._plain_step - best) / rows

@@ -94,8 +94,8 @@ class Runs(NamedTuple):
         from, or -1 to start from zeros. A run may be empty, and a row that is in no run is left alone.
     saves: int32 [rows, 2], contiguous: slots that get the state as it is after this row, or -1.
 
-    A run may save to the slot that it started from, and goes on past a save without changing that slot again. It never
-    saves to a slot that another run reads or writes. Cutting a run in two at a save changes no bit.
+    A run saves to each slot at most once. That may be the slot that it started from, but never one that another run
+    reads or writes. Cutting a run in two at a save changes no bit.
     """
 
     table: Tensor

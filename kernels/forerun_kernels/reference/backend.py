@@ -104,7 +104,7 @@ class ReferenceKernels:
                 stored.index_select(0, blocks).float().numpy().reshape(-1, kv_heads, 1, head_dim)[seen]
                 for stored in cache
             )
-            scores = total((keys * grouped[row]).transpose(3, 0, 1, 2)) * (scale or head_dim**-0.5)
+            scores = total((keys * grouped[row]).transpose(3, 0, 1, 2)) * (head_dim**-0.5 if scale is None else scale)
             if sinks is not None:
                 scores = np.concatenate([scores, sinks.numpy().reshape(1, kv_heads, -1)])
             out.numpy()[row] = total(softmax(scores)[: len(values), ..., None] * values).ravel()

@@ -60,7 +60,11 @@ def test_logprobs_agree_under_other_settings(tmp_path, load_decoder, name, keys)
         (
             "gemma3",
             ["layer_types", "rope_parameters", "rms_norm_eps", "tie_word_embeddings"],
-            {"sliding_window_pattern": 2, "rope_local_base_freq": 50, "rope_scaling": {"rope_type": "linear", "factor": 8}},
+            {
+                "sliding_window_pattern": 2,
+                "rope_local_base_freq": 50,
+                "rope_scaling": {"rope_type": "linear", "factor": 8},
+            },
         ),
         ("gemma4", ["per_layer_config"], {"global_head_dim": 64, "num_global_key_value_heads": 1}),
     ],

@@ -108,7 +108,9 @@ def test_the_sameness_test_notices_a_state_that_misses_accepted_rows(hybrid, mon
 
 def test_fewer_requests_run_at_once_where_their_states_do_not_fit(hybrid, monkeypatch, caplog):
     monkeypatch.setattr(HostPlatform, "free_bytes", lambda _: 1 << 20)
-    worker = start_worker(resolve(replace(hybrid.plan.config, speculative_config=SpeculativeConfig("ngram"))), threads=1)
+    worker = start_worker(
+        resolve(replace(hybrid.plan.config, speculative_config=SpeculativeConfig("ngram"))), threads=1
+    )
     assert f"At most {worker.capacity.max_sequences} requests run at once, below --max-num-seqs" in caplog.text
     requests = [hybrid.request(words(9, i), str(i), max_tokens=6) for i in range(worker.capacity.max_sequences + 3)]
     outputs = LocalEngine(worker).run(requests)
