@@ -21,7 +21,11 @@ from deployments.cli.processes import interrupt_on_signals
 def add_arguments(parser: argparse.ArgumentParser, rows: Sequence[str]) -> None:
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="The target.")
-    add("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A small model with its tokenizer.")
+    add(
+        "--draft-model",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="A small model with its tokenizer, or '' if there is none.",
+    )
     add("--rows", nargs="+", choices=rows, default=rows, help="What to measure.")
     add("--waves", type=at_least(1), default=3, help="Prompts a row, or sets of them where several streams run.")
     add("--first-prompt", type=at_least(0), help="Start at this prompt of each workload, instead of using the last.")

@@ -84,6 +84,7 @@ class Race:
         model, draft = arguments.model, arguments.draft_model
         self._prompts = Prompts(arguments.waves, arguments.first_prompt)
         self._short_turns = Prompts(SHORT_TURNS * arguments.waves, arguments.first_prompt)
+        self._has_draft = bool(draft)
         self._tokens: int = arguments.max_tokens
         self._default = Lane("forerun, no flags", forerun("forerun", model))
         self._drafted = Lane("forerun, draft model", forerun("forerun-draft", model, "--speculative-model", draft))
@@ -147,12 +148,14 @@ class Race:
         return Row("JSON without a model's drafts", self._prompts.of("json", max_tokens=self._tokens), DECODING, goals)
 
     def _gains(self, lane: Lane, over_plain: float, over_peers: float) -> list[Goal]:
+        if lane is self._drafted and not self._has_draft:
+            return []
         return [Goal(lane, [self._plain], over_plain, exact=True), Goal(lane, self._peers, over_peers)]
 
 
 def make_rows(arguments: argparse.Namespace) -> list[Row]:
     race = Race(arguments)
-    return [getattr(race, name)() for name in ROWS if name in arguments.rows]
+    return [row for name in ROWS if name in arguments.rows and (row := getattr(race, name)()).goals]
 
 
 def _add_bandwidth(report: Report, weights: Path | None) -> None:

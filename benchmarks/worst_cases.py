@@ -19,6 +19,7 @@ from deployments.cli.bench.command import at_least
 from deployments.cli.bench.workloads import Episode
 
 ROWS = ("context", "repeated", "streams", "batch", "wrong-draft", "control")
+SINGLE_STREAMS = ("chat", "edit", "json", "summary")  # for a model on which any workload may be a worst case
 GOAL = 0.97
 LONG_ANSWER = 256
 TOKEN_IDS = range(100, 20_000)  # ordinary tokens in any real vocabulary
@@ -26,7 +27,8 @@ REPEAT_BIAS = 12  # the repeated token wins most draws, but never for long
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    contest.add_arguments(parser, ROWS)
+    contest.add_arguments(parser, (*ROWS, *SINGLE_STREAMS))
+    parser.set_defaults(rows=ROWS)
     parser.add_argument("--context", type=at_least(1), default=50_000, help="Tokens in a long prompt.")
     parser.add_argument("--batch", type=at_least(1), default=64, help="Streams in a full batch.")
 
@@ -105,7 +107,9 @@ def make_rows(arguments: argparse.Namespace, random_draft: Path) -> list[Row]:
         "wrong-draft": _row("a draft model that is always wrong", single, wrong, off),
         "control": _row(f"the control: {STREAMS} streams, with speculation off in both", streams, also_off, off),
     }
-    return [rows[name] for name in ROWS if name in arguments.rows]
+    for name in SINGLE_STREAMS:
+        rows[name] = _row(f"one stream of {name}", prompts.of(name, max_tokens=arguments.max_tokens), auto, off)
+    return [row for name, row in rows.items() if name in arguments.rows]
 
 
 def main() -> int:
