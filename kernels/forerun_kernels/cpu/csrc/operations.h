@@ -10,7 +10,11 @@ namespace forerun {
 
 using Index = int64_t;
 
-enum class Format { bfloat16, float16, float32, int8, int4 };
+// In an index buffer that allows it: no row, or no slot.
+constexpr int32_t kNone = -1;
+
+// E2M1 comes with a scale for every 16 inputs or for every 32.
+enum class Format { bfloat16, float16, float32, int8, int4, e4m3, e2m1_16, e2m1_32 };
 
 // A float32 matrix with contiguous columns.
 struct View {
@@ -18,7 +22,8 @@ struct View {
   Index rows, width, stride;
 };
 
-// Weights in panels of adjacent outputs, each stored in the order it is read, and then the bias.
+// Weights in panels of adjacent outputs, each stored in the order it is read, then the bias, and then the row
+// scales of minifloats.
 struct Matrix {
   Format format;
   Index outputs, inputs, group_size;
@@ -28,11 +33,12 @@ struct Matrix {
   char* data;
 };
 
-// Row-major weights. Only quantized ones have scales and zeros.
+// Row-major weights. Quantized ones have scales and zeros, and minifloats have scales and row scales.
 struct Unpacked {
   const void* weights;
-  const uint16_t* scales;
+  const void* scales;
   const uint8_t* zeros;
+  const float* row_scales;
   const float* bias;
 };
 
@@ -76,6 +82,7 @@ struct Rotate {
   View x;
   const int32_t* positions;
   View cos_sin;
+  Index head_dim;
 };
 
 struct Store {
@@ -90,13 +97,91 @@ struct Attend {
   Rows rows;
   View out;
   Index window;
+  float scale;         // 0 for the reciprocal of the square root of head_dim
+  const float* sinks;  // or null
 };
 
-struct Swiglu {
-  View gate_up, out;
+struct Activation {
+  enum class Kind { silu, gelu, sigmoid, clamped } kind;
+  float alpha, limit;
+};
+
+// A gate of one column serves the whole row.
+struct Glu {
+  View gate, up, out;
+  Activation activation;
+};
+
+// The matrices of each list agree in all but their data.
+struct Experts {
+  const Matrix *gate_ups, *downs;
+  Index count;
+};
+
+struct Routing {
+  Index top_k;
+  int renormalize;
+  const float* scales;  // or null
+};
+
+struct MixExperts {
+  View x, logits;
+  Routing routing;
+  Experts experts;
+  Activation activation;
+  View out;
+};
+
+struct Run {
+  int32_t first, rows, source;
+};
+
+constexpr int kSavesPerRow = 2;
+
+struct Runs {
+  const Run* table;
+  Index count;
+  const int32_t* saves;  // [rows][kSavesPerRow]
+};
+
+constexpr int kMostTaps = 8;
+
+struct Convolve {
+  View x, weight;
+  float* states;
+  Index slots;
+  Runs runs;
+  View out;
+};
+
+struct DeltaRule {
+  View queries, keys, values, decays, strengths;
+  const float *rates, *decay_bias;
+  float* states;
+  Index slots, heads, key_dim, value_dim;
+  Runs runs;
+  View out;  // with null data, only the states advance
+};
+
+struct Scale {
+  View x;
+  float factor;
+  View out;
+  int add;
+};
+
+struct SoftCap {
+  View x;
+  float cap;
 };
 
 struct TakeRows {
+  View x;
+  const int32_t* index;
+  View out;
+};
+
+struct PutRows {
   View x;
   const int32_t* index;
   View out;
@@ -124,6 +209,7 @@ class Threads {
  public:
   using Task = void (*)(const void* context, Index task, int thread);
 
+  virtual int count() const = 0;
   virtual void run(Index tasks, Task task, const void* context) = 0;
   // Both kinds of scratch memory are aligned to a cache line, and last until the next request for that kind.
   virtual char* shared_scratch(Index bytes) = 0;
@@ -153,8 +239,14 @@ struct KernelSet {
   void (*rotate)(const Rotate&, Threads&);
   void (*store)(const Store&, Threads&);
   void (*attend)(const Attend&, Threads&);
-  void (*swiglu)(const Swiglu&, Threads&);
+  void (*glu)(const Glu&, Threads&);
+  void (*mix_experts)(const MixExperts&, Threads&);
+  void (*convolve)(const Convolve&, Threads&);
+  void (*delta_rule)(const DeltaRule&, Threads&);
+  void (*scale)(const Scale&, Threads&);
+  void (*soft_cap)(const SoftCap&, Threads&);
   void (*take_rows)(const TakeRows&, Threads&);
+  void (*put_rows)(const PutRows&, Threads&);
 
   float (*largest)(const float* logits, Index count);
   void (*adjust)(const float* logits, const Adjustments&, float* out);

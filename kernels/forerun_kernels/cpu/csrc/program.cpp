@@ -6,11 +6,11 @@
 namespace forerun {
 namespace {
 
-void check_indices(const char* what, const int32_t* indices, Index count, Index limit) {
+void check_indices(const char* what, const int32_t* indices, Index count, Index limit, Index least = 0) {
   for (Index i = 0; i < count; ++i) {
-    if (indices[i] >= 0 && indices[i] < limit) continue;
-    throw std::out_of_range(std::string(what) + " " + std::to_string(indices[i]) + " is outside the range from 0 to " +
-                            std::to_string(limit - 1));
+    if (indices[i] >= least && indices[i] < limit) continue;
+    throw std::out_of_range(std::string(what) + " " + std::to_string(indices[i]) + " is outside the range from " +
+                            std::to_string(least) + " to " + std::to_string(limit - 1));
   }
 }
 
@@ -27,13 +27,27 @@ void check_rows(const Rows& rows, Index count, const Cache& cache, bool history)
   }
 }
 
+// Nothing of an empty run is read, and nothing of a row that is in no run.
+void check_runs(const Runs& runs, Index rows, Index slots) {
+  for (const Run* run = runs.table; run < runs.table + runs.count; ++run) {
+    if (run->rows == 0) continue;
+    check_indices("first row", &run->first, 1, rows);
+    check_indices("run length", &run->rows, 1, rows - run->first + 1);
+    check_indices("slot", &run->source, 1, slots, kNone);
+    check_indices("slot", runs.saves + Index(run->first) * kSavesPerRow, Index(run->rows) * kSavesPerRow, slots, kNone);
+  }
+}
+
 struct Runner {
   const KernelSet& kernels;
   Threads& threads;
 
   void operator()(const RmsNorm& op) const { kernels.rms_norm(op, threads); }
   void operator()(const Linear& op) const { kernels.linear(op, threads); }
-  void operator()(const Swiglu& op) const { kernels.swiglu(op, threads); }
+  void operator()(const Glu& op) const { kernels.glu(op, threads); }
+  void operator()(const MixExperts& op) const { kernels.mix_experts(op, threads); }
+  void operator()(const Scale& op) const { kernels.scale(op, threads); }
+  void operator()(const SoftCap& op) const { kernels.soft_cap(op, threads); }
   void operator()(const AddUp& op) const { add_up(op); }
   void operator()(const Gather& op) const { gather(op); }
 
@@ -57,9 +71,24 @@ struct Runner {
     kernels.attend(op, threads);
   }
 
+  void operator()(const Convolve& op) const {
+    check_runs(op.runs, op.x.rows, op.slots);
+    kernels.convolve(op, threads);
+  }
+
+  void operator()(const DeltaRule& op) const {
+    check_runs(op.runs, op.values.rows, op.slots);
+    kernels.delta_rule(op, threads);
+  }
+
   void operator()(const TakeRows& op) const {
     check_indices("row", op.index, op.out.rows, op.x.rows);
     kernels.take_rows(op, threads);
+  }
+
+  void operator()(const PutRows& op) const {
+    check_indices("row", op.index, op.x.rows, op.out.rows, kNone);
+    kernels.put_rows(op, threads);
   }
 };
 
