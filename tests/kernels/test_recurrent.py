@@ -3,7 +3,7 @@ from itertools import pairwise
 
 import pytest
 import torch
-from torch.nn.functional import conv1d, silu, softplus
+from torch.nn.functional import silu, softplus
 
 from forerun_kernels.protocol import DeltaInputs, Runs
 from test_support.backends import NAMES, back_end
@@ -23,8 +23,8 @@ class Convolution:
     def in_float64(self, rows, state):
         """The outputs of some rows, and the state after them."""
         history = torch.cat([state, self.x[rows]]).double()
-        mixed = conv1d(history.T, self.weight.double().T[:, None], groups=self.width)
-        return silu(mixed.T), history[-len(state) :]
+        mixed = (history.unfold(0, len(self.weight), 1) * self.weight.T).sum(2)
+        return silu(mixed), history[-len(state) :]
 
 
 class Delta:

@@ -45,6 +45,13 @@ FORERUN_INLINE Ints dot_shorts(Ints sum, Words weights, Words inputs) {
   return sum;
 }
 
+// The pair is summed first, since one row would otherwise wait on a chain of fused products. Given a plain addition,
+// GCC puts it off until the accumulators spill.
+FORERUN_INLINE Floats dot_floats(Floats sum, Floats first, Floats second, const float* inputs) {
+  asm volatile("vaddps %1, %0, %0" : "+x"(sum) : "x"(fma(second, splat(inputs[1]), first * inputs[0])));
+  return sum;
+}
+
 FORERUN_INLINE Ints add_neighbours(__m256i shorts) { return Ints(_mm256_madd_epi16(shorts, _mm256_set1_epi16(1))); }
 
 FORERUN_INLINE Words e2m1_integers(Words codes) {

@@ -15,6 +15,10 @@ constexpr int kTileQueries = 2;
 // Not fused, since the processor may have no instruction for that.
 FORERUN_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
+FORERUN_INLINE Floats dot_floats(Floats sum, Floats first, Floats second, const float* inputs) {
+  return sum + first * inputs[0] + second * inputs[1];
+}
+
 FORERUN_INLINE unsigned set_lanes(Ints mask) {
   Ints bits = mask & Ints{1, 2, 4, 8};
   return bits[0] | bits[1] | bits[2] | bits[3];

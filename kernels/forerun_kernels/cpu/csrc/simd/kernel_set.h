@@ -8,7 +8,8 @@
 //                   one strip of such additions into a sum for each lane. With kShortSums, `add` sums in 16 bits.
 //
 // With FORERUN_FIXED_POINT, bfloat16 weights go through fixed.h, which needs widen_byte_words, nearest_shorts and
-// dot_shorts. With AVX-512 BF16, bfloat16 and E4M3 weights need narrow_pairs, dot_pairs and widen_e4m3.
+// dot_shorts. With AVX-512 BF16, bfloat16 and E4M3 weights need narrow_pairs, dot_pairs and widen_e4m3. Without it,
+// E4M3 weights need dot_floats.
 #pragma once
 
 #include "activations.h"

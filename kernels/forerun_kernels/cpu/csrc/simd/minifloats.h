@@ -67,12 +67,9 @@ struct E4m3 {
       auto both = Words(Vector<int16_t, kPair>(byte ? slots : slots << 8) >> 1) & 0xBF80BF80;
       Halves parts[2];
       memcpy(parts, &both, sizeof both);
+      Floats first = widen_half(parts[0]), second = widen_half(parts[1]);
       FORERUN_UNROLL
-      for (int part = 0; part < 2; ++part) {
-        Floats column = widen_half(parts[part]);
-        FORERUN_UNROLL
-        for (int r = 0; r < R; ++r) sums[r][v] = fma(column, splat(x[r].values[2 * pair + part]), sums[r][v]);
-      }
+      for (int r = 0; r < R; ++r) sums[r][v] = dot_floats(sums[r][v], first, second, x[r].values + 2 * pair);
       // Without this the compiler keeps the inputs in registers for the next vector, and spills the sums.
       if (R > 2) asm volatile("" ::: "memory");
     }
