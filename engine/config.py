@@ -41,7 +41,9 @@ class Config:
         "auto", "The type of the weights and the KV cache. `auto` is the checkpoint's."
     )
     quantization: str | None = _setting(
-        None, "`gptq` or `awq`. The checkpoint tells its own format, and this must agree with it."
+        None,
+        "`awq`, `compressed-tensors`, `fp8`, `gptq` or `mxfp4`. The checkpoint tells its own format, and this must "
+        "agree with it.",
     )
     load_format: Literal["auto", "dummy"] = _setting("auto", "`dummy` makes random weights, for benchmarks.")
     max_model_len: int | None = _setting(None, "Most tokens of prompt and answer. Default: the model's.", 2)

@@ -1,6 +1,7 @@
 """Rounds a checkpoint and writes it in the layouts of GPTQ and AWQ, with no code of the engine's."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -20,8 +21,8 @@ def quantize_checkpoint(folder, method, bits, group_size, act_order=False, *, ve
     for path in folder.glob("*.safetensors"):
         for key, tensor in load_file(path).items():
             name = key.removesuffix(".weight")
-            if name.endswith("_proj") and not name.endswith(skip):
-                groups = _groups(name, tensor.shape[1], group_size, act_order)
+            if is_projection(key, tensor) and tensor.dim() == 2 and not name.endswith(skip):
+                groups = input_groups(name, tensor.shape[1], group_size, act_order)
                 codes, scales, zeros = _round(tensor.float(), groups, bits, symmetric)
                 plain[key] = (codes - zeros[:, groups]) * scales[:, groups].float()
                 stored = _awq(codes, zeros) if method == "awq" else _gptq(codes, zeros, groups, bits, version)
@@ -35,11 +36,17 @@ def quantize_checkpoint(folder, method, bits, group_size, act_order=False, *, ve
         settings |= {"desc_act": act_order, "sym": symmetric} | (
             {"checkpoint_format": "gptq_v2"} if version == 2 else {}
         )
-    quantized = _write(folder, "quantized", packed, {"quantization_config": settings})
-    return quantized, _write(folder, "dequantized", plain, {"dtype": "float32"})
+    quantized = write_beside(folder, "quantized", packed, {"quantization_config": settings})
+    return quantized, write_beside(folder, "dequantized", plain, {"dtype": "float32"})
 
 
-def _groups(name, inputs, group_size, act_order):
+def is_projection(key, tensor):
+    """Whether it is one of the large matrices that checkpoints quantize, or those of all experts."""
+    large = r"(_proj|in_proj_(qkvz|qkv|z)|\.w[123]|put_linear)(\.weight)?$"
+    return tensor.dim() > 1 and re.search(large, key) is not None
+
+
+def input_groups(name, inputs, group_size, act_order):
     """Each input's group. Projections of the same input get the same order, as they do from GPTQ."""
     seed = sum(name.rpartition(".")[0].encode()) + name.endswith(("o_proj", "down_proj"))
     ranks = torch.randperm(inputs, generator=torch.Generator().manual_seed(seed)) if act_order else torch.arange(inputs)
@@ -75,7 +82,7 @@ def _awq(codes, zeros):
     return {"qweight": _words(codes.T, 4, AWQ_FIELDS), "qzeros": _words(zeros.T, 4, AWQ_FIELDS)}
 
 
-def _write(source, suffix, tensors, settings):
+def write_beside(source, suffix, tensors, settings):
     folder = source.with_name(f"{source.name}-{suffix}")
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*"), dirs_exist_ok=True)
     (folder / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | settings))

@@ -8,8 +8,8 @@ import transformers
 
 from engine.checkpoint.families import FAMILIES, Family
 from engine.checkpoint.files import CONFIG, ModelFiles, one_line
+from engine.checkpoint.formats import QUANTIZATION_KEYS, parse_quantization
 from engine.checkpoint.model_config import ModelConfig
-from engine.checkpoint.quantized import parse_quantization
 from engine.checkpoint.rope import FULL, ROPE_KEYS, SLIDING, rope_parameters
 from engine.checkpoint.spec import DType, ModelSpec
 from engine.errors import StartupError
@@ -34,7 +34,7 @@ _BASIC_KEYS = (
 )
 _NULLABLE = ("sliding_window", "num_key_value_heads")  # for these, null does not mean the family's default
 _DERIVED = ("layer_types", "no_rope_layers", "per_layer_config")  # from keys that only the family's file reads
-_OF_THE_WHOLE = ("architectures", "dtype", "torch_dtype", "quantization_config", "eos_token_id", "tie_word_embeddings")
+_OF_THE_WHOLE = ("architectures", "dtype", "torch_dtype", *QUANTIZATION_KEYS, "eos_token_id", "tie_word_embeddings")
 
 
 def read_settings(files: ModelFiles, overrides: Settings) -> dict[str, Any]:

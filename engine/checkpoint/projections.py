@@ -1,20 +1,23 @@
 """Reads projections as they are stored, and cuts and stacks them without rounding again."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from engine.checkpoint import quantized
+from engine.checkpoint.formats import read_quantized
+from engine.checkpoint.formats.stored import Expert, StoredMatrix
 from engine.checkpoint.layers import Projection
+from engine.checkpoint.scales import ScaleRounding
 from engine.checkpoint.spec import ModelSpec
 from engine.checkpoint.tensors import Checkpoint
 from engine.errors import StartupError
 from forerun_kernels.protocol import Quantized
 
-Weight = Tensor | Quantized
+Weight = Tensor | quantized.Codes
 
 
 class Cut(NamedTuple):
@@ -34,11 +37,6 @@ class Cut(NamedTuple):
         return self.stop - self.start
 
 
-class Expert(NamedTuple):
-    number: int
-    of: int
-
-
 Outputs = Sequence[tuple[Projection, Cut]]
 """Projections of one input, which run as one matrix."""
 
@@ -48,6 +46,7 @@ class Projections:
     spec: ModelSpec
     checkpoint: Checkpoint
     staging: Tensor  # reused, because malloc keeps the memory of many passing copies
+    rounding: ScaleRounding = field(default_factory=ScaleRounding)
 
     def holds(self, projection: Projection) -> bool:
         """Of an expert's projection, in any format."""
@@ -63,6 +62,8 @@ class Projections:
             return self._stack(plain)
         if plain:
             raise StartupError(f"{self.spec.source} quantizes only some of {', '.join(stored)}, which run as one.")
+        if len(forms := dict.fromkeys(map(quantized.form, wholes.values()))) > 1:
+            raise StartupError(f"{self.spec.source} has {', '.join(stored)}, which run as one, as {' and '.join(forms)}.")
         joined = quantized.stack([quantized.take_outputs(w, rows) for w, rows in parts if not isinstance(w, Tensor)])
         return quantized.take_inputs(joined, inputs.start, inputs.stop) if inputs.width < inputs.size else joined
 
@@ -81,14 +82,11 @@ class Projections:
 
     def _whole(self, projection: Projection, outputs: int, inputs: int, expert: Expert | None) -> Weight:
         """A plain weight is a view of a mapped file, so the other ranks' parts are never read."""
-        checkpoint, name = self.checkpoint, _module(projection, expert)
-        if expert and projection.stacked == "rows":
-            return checkpoint.read(name, (expert.of, outputs, inputs))[expert.number]
-        if expert and projection.stacked == "columns":
-            return checkpoint.read(name, (expert.of, inputs, outputs))[expert.number].T
-        settings = self.spec.quantization
-        codes = settings and quantized.read_quantized(checkpoint, name, outputs, inputs, settings)
-        return codes or checkpoint.read(f"{name}.weight", (outputs, inputs))
+        among = expert if projection.stacked else None
+        name, transposed = _module(projection, expert), projection.stacked == "columns"
+        stored = StoredMatrix(self.checkpoint, name, outputs, inputs, among, transposed)
+        codes = self.spec.quantization and read_quantized(stored, self.spec.quantization)
+        return self.rounding.to_float16(name, codes) if isinstance(codes, Quantized) else codes or stored.plain()
 
     def _stack(self, parts: list[Tensor]) -> Tensor:
         if len(parts) == 1 and parts[0].dtype == self.staging.dtype and parts[0].is_contiguous():

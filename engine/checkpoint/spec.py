@@ -9,14 +9,40 @@ DType = Literal["bfloat16", "float16", "float32"]
 
 
 @dataclass(frozen=True)
+class Scheme:
+    """How some of a checkpoint's matrices are quantized. A block of weights shares a scale."""
+
+    kind: Literal["int", "fp", "nvfp", "mxfp"]
+    bits: int
+    group_size: int = -1  # the inputs of a block; -1 is all of them
+    block_outputs: int = 1  # likewise
+    symmetric: bool = False  # no zero points are stored
+    act_order: bool = False  # each input's group is stored
+    targets: tuple[str, ...] = ("Linear",)  # modules: by name, by a regular expression after "re:", or by class
+
+    def __str__(self) -> str:
+        return f"{self.kind}{self.bits}"
+
+    def block(self, outputs: int, inputs: int) -> tuple[int, int]:
+        """In a matrix of this shape."""
+        return (
+            outputs if self.block_outputs == -1 else self.block_outputs,
+            inputs if self.group_size == -1 else self.group_size,
+        )
+
+
+@dataclass(frozen=True)
 class Quantization:
     """How a checkpoint stores its quantized projections."""
 
-    method: Literal["gptq", "awq"]
-    bits: int
-    group_size: int  # inputs that share a scale; -1 is all of them
-    act_order: bool
-    zero_offset: int  # what to add to a stored zero point
+    method: str  # a key of `engine.checkpoint.formats.FORMATS`
+    schemes: tuple[Scheme, ...]
+    ignore: tuple[str, ...] = ()  # modules that stay unquantized, written as targets are
+    zero_offset: int = 0  # what to add to a stored zero point
+
+    def __str__(self) -> str:
+        kinds = " and ".join(dict.fromkeys(map(str, self.schemes)))
+        return kinds if kinds == self.method else f"{self.method} {kinds}"
 
 
 @dataclass(frozen=True)

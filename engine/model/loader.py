@@ -1,18 +1,19 @@
 """Puts a rank's part of stored tensors into a back end's layout."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from engine.checkpoint.layers import Norm
-from engine.checkpoint.projections import Cut, Expert, Outputs, Projections
+from engine.checkpoint.layers import Norm, Projection
+from engine.checkpoint.projections import Cut, Expert, Outputs, Projections, Weight
+from engine.checkpoint.quantized import form
 from engine.errors import StartupError
 from engine.model.shard import Shard
-from forerun_kernels.protocol import Kernels, Matrix, Quantized
+from forerun_kernels.protocol import Kernels, Matrix, Minifloats, Quantized
 
 GROUP_SIZES: Mapping[int, int] = MappingProxyType({8: 64, 4: 32})
 """Inputs that share a scale, by bits a weight."""
@@ -30,6 +31,7 @@ class Loader:
     kernels: Kernels[Any, Any]
     bits: int | None  # what plain matrices are rounded to
     shard: Shard
+    _expert_forms: dict[str, str] = field(default_factory=dict)  # by projection
 
     @property
     def hidden(self) -> Cut:
@@ -56,14 +58,30 @@ class Loader:
     def matrix(self, outputs: Outputs, inputs: Cut, expert: Expert | None = None, exact: bool = False) -> Matrix:
         """An `exact` one is never rounded."""
         weight = self.projections.weight(outputs, inputs, expert)
-        if expert and isinstance(weight, Quantized) and weight.order is not None:
-            raise StartupError(
-                f"The quantization groups of {outputs[0][0].name.format(expert.number)} are not runs of 32 inputs, as "
-                "experts need; use a checkpoint without act-order, or another number of ranks."
-            )
+        if expert:
+            self._check_expert(outputs[0][0].name, expert, weight)
         # Where the inputs are shared out the ranks' results are added up, so only one of them adds the bias.
-        biased = inputs.start == 0
-        matrix = self.kernels.pack(weight, self.projections.bias(outputs, expert) if biased else None)
+        return self._pack(weight, self.projections.bias(outputs, expert) if inputs.start == 0 else None, exact)
+
+    def table(self, name: str, tokens: Cut, columns: Cut, exact: bool = False) -> Matrix:
+        """A matrix whose rows are looked up."""
+        weight = self.projections.weight([(Projection(name), tokens)], columns)
+        if isinstance(weight, Minifloats) or (isinstance(weight, Quantized) and weight.order is not None):
+            raise StartupError(f"{name} is an embedding, which may be quantized only to integers without act-order.")
+        return self._pack(weight, None, exact)
+
+    def _pack(self, weight: Weight, bias: Tensor | None, exact: bool) -> Matrix:
+        matrix = self.kernels.pack(weight, bias)
         if self.bits is None or exact or not isinstance(weight, Tensor):
             return matrix
         return round_matrix(matrix, self.kernels, self.bits)
+
+    def _check_expert(self, projection: str, expert: Expert, weight: Weight) -> None:
+        name = projection.format(expert.number)
+        if isinstance(weight, Quantized) and weight.order is not None:
+            raise StartupError(
+                f"The quantization groups of {name} are not runs of 32 inputs, as experts need; use a checkpoint "
+                "without act-order, or another number of ranks."
+            )
+        if (first := self._expert_forms.setdefault(projection, form(weight))) != form(weight):
+            raise StartupError(f"{name} is {form(weight)}, but must be like the layer's first expert, which is {first}.")

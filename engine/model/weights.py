@@ -49,11 +49,8 @@ def load_weights(
     A quantized checkpoint stays as it is, whatever `bits` says.
     """
     dtype, dummy = getattr(torch, spec.dtype), config.load_format == "dummy"
-    if stored := spec.quantization:
-        logger.info("Loading %s in %d-bit %s", spec.source, stored.bits, stored.method.upper())
-        bits = stored.bits if dummy else None
-    else:
-        logger.info("Loading %s in %s", spec.source, spec.dtype if bits is None else f"int{bits}")
+    bits = None if spec.quantization else bits
+    logger.info("Loading %s in %s", spec.source, spec.quantization or (spec.dtype if bits is None else f"int{bits}"))
     checkpoint: Checkpoint
     if dummy:
         checkpoint = DummyCheckpoint(dtype)
@@ -63,9 +60,11 @@ def load_weights(
 
     vocab = Cut.of(spec.vocab, shard.part(spec.vocab))
     # The largest matrices go first, while their passing second copy cannot raise the peak.
-    embedding = loader.matrix([(Projection("model.embed_tokens"), vocab)], loader.hidden)
+    embedding = loader.table("model.embed_tokens", vocab, loader.hidden)
     head = embedding if spec.tied_embeddings else loader.matrix([(Projection("lm_head"), vocab)], loader.hidden)
     layers = tuple(Layer.load(layer, loader) for layer in Progress(spec.layers, desc="Loading layers", unit="layer"))
+    if change := loader.projections.rounding.describe():
+        logger.warning("In %s, %s", spec.source, change)
     return Weights(embedding, layers, loader.norm(spec.norm, spec.hidden), head)
 
 

@@ -51,7 +51,7 @@ def test_a_broken_config_file_is_named(folder, content):
         ({"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}, "GPT2LMHeadModel"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"architectures": None, "model_type": "mamba"}, "mamba"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "fp8"),
+        ({"quantization_config": {"quant_method": "quark"}}, "quark"),
         ({"sliding_window": 8}, "sliding_window"),
         ({"architectures": ["MistralForCausalLM"], "sliding_window": 8, "layer_types": ["linear"] * 2}, "layer_types"),
         ({"hidden_act": "gelu"}, "hidden_act"),
@@ -197,7 +197,7 @@ def test_no_part_of_a_scaling_given_by_flag_is_dropped(tmp_path):
 def test_the_quantization_flag_must_agree_with_the_target_alone(folder):
     quantized, _ = quantize_checkpoint(folder, "gptq", 4, 32)
     plan = plan_of(quantized, quantization="gptq", speculative_config=SpeculativeConfig(model=str(folder)))
-    assert (plan.target.quantization.bits, plan.draft.model.quantization) == (4, None)
+    assert (str(plan.target.quantization), plan.draft.model.quantization) == ("gptq int4", None)
     assert "--quantization is awq" in refusal(quantized, quantization="awq")
     assert "--quantization is gptq" in refusal(folder, quantization="gptq")
 

@@ -154,7 +154,7 @@ class ModelLoader:
         config, stored = plan.config.speculative_config, draft.model.quantization
         bits = draft_bits(config)
         weights = load_weights(draft.model, plan.config, rank.kernels, bits, Shard(rank.shard.rank, draft.ranks))
-        form = f"{stored.method} int{stored.bits}" if stored else f"int{bits}" if bits else "unrounded"
+        form = stored or (f"int{bits}" if bits else "unrounded")
         where = "" if rank.group is None else " on every rank" if draft.ranks > 1 else " on rank 0"
         summary = f"the draft model {config.model}{where} ({form}, {describe_cost(weights, target)})"
         return with_weights(plan, draft, weights, summary)

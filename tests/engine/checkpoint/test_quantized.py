@@ -5,8 +5,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from engine.checkpoint.quantized import parse_quantization, read_quantized, take_inputs
-from engine.checkpoint.spec import Quantization
+from engine.checkpoint.formats import parse_quantization, read_quantized
+from engine.checkpoint.formats.stored import StoredMatrix
+from engine.checkpoint.quantized import take_inputs
+from engine.checkpoint.spec import Quantization, Scheme
 from engine.checkpoint.tensors import StoredCheckpoint
 from engine.config import Config
 from engine.errors import StartupError
@@ -69,9 +71,9 @@ def test_a_shard_stays_quantized_and_is_exactly_that_of_the_dequantized_weights(
     kernels = load_kernels("reference")
     for shard in Shard(0, size).peers:
         ours, expected = (weights_of(folder, kernels, shard).layers[1] for folder in folders)
-        for name in "qkv", "output", "gate_up", "down":
-            assert torch.equal(getattr(ours, name).widened(), getattr(expected, name).widened())
-        assert isinstance(ours.output.weight, Quantized)
+        for part, name in ("mixer", "qkv"), ("mixer", "output"), ("feed_forward", "gate_up"), ("feed_forward", "down"):
+            assert torch.equal(*(getattr(getattr(layer, part).body, name).widened() for layer in (ours, expected)))
+        assert isinstance(ours.mixer.body.output.weight, Quantized)
 
 
 @pytest.mark.parametrize("make", [random_weight, ordered_weight])
@@ -96,7 +98,7 @@ def read_words(folder, settings, qweight, qzeros):
     tensors = {name: torch.tensor(rows, dtype=torch.uint32).view(torch.int32) for name, rows in words.items()}
     save_file(tensors | {"p.scales": torch.ones(1, 8).half()}, path := folder / "words.safetensors")
     quantization = parse_quantization({"quantization_config": settings}, None)
-    return dequantize(read_quantized(StoredCheckpoint("words", [path]), "p", 8, 8, quantization))
+    return dequantize(read_quantized(StoredMatrix(StoredCheckpoint("words", [path]), "p", 8, 8), quantization))
 
 
 @pytest.mark.parametrize(
@@ -116,9 +118,9 @@ def test_an_awq_word_holds_the_even_outputs_and_then_the_odd(tmp_path):
     ("stored", "flag", "expected"),
     [
         (None, None, None),
-        (GPTQ | {"desc_act": True, "dynamic": {"-:.*down": {}}}, "gptq_marlin", Quantization("gptq", 4, 128, True, 1)),
-        (GPTQ | {"bits": 8, "group_size": -1, "format": "gptq_v2"}, None, Quantization("gptq", 8, -1, False, 0)),
-        (AWQ | {"group_size": 64, "version": "GEMM"}, "awq", Quantization("awq", 4, 64, False, 0)),
+        (GPTQ | {"desc_act": True, "dynamic": {"-:.*down": {}}}, "gptq_marlin", Quantization("gptq", (Scheme("int", 4, 128, act_order=True),), ("lm_head", "re:.*down"), 1)),
+        (GPTQ | {"bits": 8, "group_size": -1, "format": "gptq_v2"}, None, Quantization("gptq", (Scheme("int", 8),), ("lm_head",))),
+        (AWQ | {"group_size": 64, "version": "GEMM"}, "awq", Quantization("awq", (Scheme("int", 4, 64),), ("lm_head",))),
     ],
 )
 def test_settings_are_read_in_each_spelling(stored, flag, expected):
@@ -128,7 +130,7 @@ def test_settings_are_read_in_each_spelling(stored, flag, expected):
 @pytest.mark.parametrize(
     ("stored", "flag", "message"),
     [
-        (GPTQ, "fp8", "--quantization fp8 is not supported"),
+        (GPTQ, "quark", "--quantization quark is not supported"),
         (GPTQ, "awq", "quantized with gptq"),
         (None, "gptq", "no quantization_config"),
         ("gptq", None, "must be an object"),
