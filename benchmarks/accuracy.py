@@ -72,21 +72,21 @@ def main(words: Sequence[str] | None = None) -> int:
     parser.add_argument("model", help="Memory must hold it in float32.")
     parser.add_argument("--max-tokens", type=at_least(1), default=48, help="Of each answer. Default: 48.")
     arguments = parser.parse_args(words)
-    plan, tokenizer = resolve(Config(arguments.model)), AutoTokenizer.from_pretrained(arguments.model)
-    plan = replace(plan, max_model_len=_MAX_MODEL_LEN)
+    plan = resolve(Config(arguments.model, max_model_len=_MAX_MODEL_LEN))
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     conversations = (WORKLOADS[name]()[0].body["messages"] for name in _WORKLOADS)
-    prompts = [
-        tokenizer.apply_chat_template(each, add_generation_prompt=True, return_dict=False) for each in conversations
-    ]
+    rendered = (
+        tokenizer.apply_chat_template(each, add_generation_prompt=True, tokenize=False) for each in conversations
+    )
+    prompts = [tokenizer.encode(str(text), add_special_tokens=False) for text in rendered]
     texts, same, drafts = _answers(plan, prompts, arguments.max_tokens)
     print(f"{machine.describe()}; {arguments.model}, on {sum(map(len, texts)):,} tokens\n")
     print("| against transformers in float32 | mean KL divergence | same likeliest token |\n| --- | --- | --- |")
     exact = _theirs(arguments.model, torch.float32, texts)
     theirs = _row("transformers in bfloat16", _theirs(arguments.model, torch.bfloat16, texts), exact)
     ours = _row(f"forerun in {plan.target.dtype}", _ours(plan, texts), exact)
-    print(
-        f"\nWith {drafts} draft tokens accepted, answers and logprobs {'equal' if same else 'DIFFER FROM'} those without."
-    )
+    verdict = "equal" if same else "DIFFER FROM"
+    print(f"\nWith {drafts} draft tokens accepted, answers and logprobs {verdict} those without.")
     return int(ours > theirs or not same)
 
 

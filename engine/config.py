@@ -46,7 +46,9 @@ class Config:
         "agree with it.",
     )
     load_format: Literal["auto", "dummy"] = _setting("auto", "`dummy` makes random weights, for benchmarks.")
-    max_model_len: int | None = _setting(None, "Most tokens of prompt and answer. Default: the model's.", 2)
+    max_model_len: int | None = _setting(
+        None, "Most tokens of prompt and answer. Default: the model's, or as many as fit in memory.", 2
+    )
     rope_scaling: dict[str, Any] | None = _setting(
         None, "JSON that replaces the model's RoPE scaling: `yarn`, `longrope`, `llama3` or `linear`."
     )

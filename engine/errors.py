@@ -15,3 +15,8 @@ class RequestError(Exception):
 
 class GrammarFailed(Exception):
     """A request's grammar cannot go on, as when it passes its budget of work. It would do so again."""
+
+
+def too_long(max_model_len: int, need: str, param: str) -> RequestError:
+    """Clients that shorten their prompts look for these opening words."""
+    return RequestError(f"This model's maximum context length is {max_model_len} tokens, but {need}.", param)

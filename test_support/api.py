@@ -26,6 +26,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 class RecordingBackend:
     def __init__(self):
         self.is_healthy = True
+        self.max_model_len = None
         self.capacity = 100_000
         self.admission = Admission(lambda: self.capacity)
         self.refusals = []

@@ -22,6 +22,7 @@ from transformers import FineGrainedFP8Config, Mxfp4Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from test_support.families import write_family
 from test_support.quantized import input_groups, is_projection, quantize_checkpoint, write_beside
 
 
@@ -31,6 +32,16 @@ def write_format(folder, name):
     `mxfp4` is for gpt-oss alone, and the others are for any family.
     """
     return FORMATS[name](Path(folder))
+
+
+def family_for(name):
+    """One with dense layers and experts, where the format allows it."""
+    return "gpt-oss" if name == "mxfp4" else "qwen3-moe"
+
+
+def write_quantized(folder, name, **keys):
+    """A tiny model in that format, as `Rig` takes it."""
+    return write_format(write_family(folder, family_for(name), **keys), name)[0]
 
 
 def scheme(preset, *targets, **changes):
@@ -52,7 +63,11 @@ def compressed_tensors(*schemes, act_order=False, head=False, scale_dtype=torch.
             name, embeds = key.removesuffix(".weight"), "embed_tokens." in key
             module = (torch.nn.Embedding if embeds else torch.nn.Linear)(1, 1, device="meta")
             wanted = is_projection(key, tensor) or embeds or (head and name == "lm_head")
-            if not wanted or (transposed and tensor.dim() == 3) or not (found := match_targets(name, module, by_target)):
+            if (
+                not wanted
+                or (transposed and tensor.dim() == 3)
+                or not (found := match_targets(name, module, by_target))
+            ):
                 ignore.extend([name] * (tensor.dim() == 2 and not embeds))
                 return None
             own = by_target[found[0]]
@@ -92,7 +107,9 @@ def fp8(block, suffix, **settings):
     def write(folder):
         small = ["in_proj_a", "in_proj_b", "in_proj_ba", "mlp.gate", "shared_expert_gate", "router"]
         stored = config.to_dict() | {"modules_to_not_convert": small}
-        return _rewrite(folder, lambda key, tensor: is_projection(key, tensor) and _each_expert(convert, tensor), stored)
+        return _rewrite(
+            folder, lambda key, tensor: is_projection(key, tensor) and _each_expert(convert, tensor), stored
+        )
 
     return write
 

@@ -33,7 +33,7 @@ class _Model:
 
     def random(self, *size: int) -> Tensor:
         return torch.empty(size, dtype=getattr(torch, self.shape.dtype), device=self.device).normal_(
-            std=shape[-1] ** -0.5
+            std=size[-1] ** -0.5
         )
 
     def choose(self, tokens: Tensor, caches: Tensor) -> Tensor:

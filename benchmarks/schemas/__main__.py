@@ -16,7 +16,7 @@ from benchmarks.schemas import trial
 from benchmarks.schemas.causes import Cause
 from benchmarks.schemas.contenders import contenders
 from engine.config import Config
-from engine.text.tokenizer import load_tokenizer
+from engine.resolve import resolve
 from engine.vocabulary import Vocabulary
 
 _NAMES = ("strict", "not strict", "xgrammar", "llguidance")
@@ -35,7 +35,7 @@ def main() -> None:
             cases = [json.loads(line) for line in lines if line.strip()]
     except (OSError, ValueError) as error:
         parser.error(f"{options.file} cannot be read: {error}")
-    vocabulary = Vocabulary.from_tokenizer(load_tokenizer(Config(options.model)))
+    vocabulary = Vocabulary.from_tokenizer(resolve(Config(options.model)).tokenizer)
     known = contenders(vocabulary, [min(vocabulary.special_ids)])
     columns: dict[str, list[trial.Result]] = {name: [] for name in options.only}
     for number, case in enumerate(cases):

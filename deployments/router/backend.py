@@ -18,6 +18,7 @@ class Poisonous(Exception):
 
 class Backend(Protocol):
     admission: Admission
+    max_model_len: int | None  # the longest context that every replica holds, once one has said
 
     def generate(self, choices: Sequence[Request]) -> AsyncGenerator[Output, None]:
         """Run the choices of one prompt until each has finished. Closing the generator aborts them.

@@ -31,7 +31,7 @@ from engine.plan import Plan
 
 def create_app(plan: Plan, backend: Backend) -> FastAPI:
     """Raises `StartupError`. The application's lifespan stops the grammar compiler."""
-    intake = Intake(plan)
+    intake = Intake(plan, lambda: backend.max_model_len)
     compiler = GrammarCompiler(intake.vocabulary, backend.grammar_compiled)
 
     @asynccontextmanager
@@ -55,7 +55,7 @@ def create_app(plan: Plan, backend: Backend) -> FastAPI:
     app.add_middleware(Gate, backend=backend, key_digests=plan.config.api_key)
     app.include_router(_generation_routes(plan, backend, intake, compiler))
     app.include_router(_token_routes(intake))
-    app.include_router(_status_routes(plan, backend, app.version))
+    app.include_router(_status_routes(plan, backend, intake, app.version))
     return app
 
 
@@ -100,14 +100,15 @@ def _token_routes(intake: Intake) -> APIRouter:
     return router
 
 
-def _status_routes(plan: Plan, backend: Backend, installed: str) -> APIRouter:
+def _status_routes(plan: Plan, backend: Backend, intake: Intake, installed: str) -> APIRouter:
     router = APIRouter()
     started = int(time.time())
 
     @router.get("/v1/models")
     async def models() -> replies.ModelList:
         """The names that requests may use."""
-        facts: dict[str, Any] = {"created": started, "root": plan.config.model, "max_model_len": plan.max_model_len}
+        length = intake.max_model_len()
+        facts: dict[str, Any] = {"created": started, "root": plan.config.model, "max_model_len": length}
         return replies.ModelList(data=[replies.Model(id=name, **facts) for name in plan.model_names])
 
     @router.get("/health", response_class=Response)

@@ -40,9 +40,9 @@ class Replica:
     def __init__(self, plan: Plan, worker: StepRunner, capacity: Capacity, label: str, name: str) -> None:
         """`label` stands in the metrics, and `name` lets a router end the process."""
         self.failure: str | None = None
-        self._name = name
         weights, arithmetic = capacity.fingerprint
-        self._fingerprint = ReplicaFingerprint(weights, (*arithmetic, f"forerun {version('forerun')}"))
+        fingerprint = ReplicaFingerprint(weights, (*arithmetic, f"forerun {version('forerun')}"))
+        self._hello = Hello(name, fingerprint, capacity.max_model_len)
         self._worker = worker
         self._scheduler = Scheduler(capacity)
         self._metrics = Metrics(plan, label)
@@ -96,7 +96,7 @@ class Replica:
         with self._failing_on_error(), contextlib.ExitStack() as stack, contextlib.suppress(ChannelClosed):
             stack.callback(self._routers.remove, router)
             channel = stack.enter_context(contextlib.closing(await connect(router)))
-            channel.send(Hello(self._name, self._fingerprint))
+            channel.send(self._hello)
             self._report()  # the others get the changes so far, which the full list already includes
             link = RouterLink(channel, self._scheduler.pool.prefix_hashes())
             self._links.add(link)

@@ -41,6 +41,7 @@ class Hello(NamedTuple):
 
     name: str
     fingerprint: ReplicaFingerprint
+    max_model_len: int  # below the plan's, where that did not fit in memory
 
 
 class Report(NamedTuple):

@@ -63,7 +63,9 @@ class Projections:
         if plain:
             raise StartupError(f"{self.spec.source} quantizes only some of {', '.join(stored)}, which run as one.")
         if len(forms := dict.fromkeys(map(quantized.form, wholes.values()))) > 1:
-            raise StartupError(f"{self.spec.source} has {', '.join(stored)}, which run as one, as {' and '.join(forms)}.")
+            raise StartupError(
+                f"{self.spec.source} has {', '.join(stored)}, which run as one, as {' and '.join(forms)}."
+            )
         joined = quantized.stack([quantized.take_outputs(w, rows) for w, rows in parts if not isinstance(w, Tensor)])
         return quantized.take_inputs(joined, inputs.start, inputs.stop) if inputs.width < inputs.size else joined
 

@@ -174,7 +174,7 @@ class LengthController:
         return self.step_cost.row_seconds(self._rows, draft.position)
 
     def _best_run(self, draft: Draft, first: float, later: float, guess_seconds: float = 0.0) -> float:
-        """The most tokens that a run of rows gains over its time's worth, from the chances of its first and the rest."""
+        """The most tokens that a run of rows gains over its time's worth, from the chances of its first and rest."""
         reach, profit, best = draft.reach * first, self._rate * guess_seconds, 0.0  # the first guess is paid for
         for further in range(min(draft.limit - draft.length, self._budget, _LONG_RUNS[-1])):
             if reach < _LEAST_GAIN:

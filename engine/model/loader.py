@@ -84,4 +84,6 @@ class Loader:
                 "without act-order, or another number of ranks."
             )
         if (first := self._expert_forms.setdefault(projection, form(weight))) != form(weight):
-            raise StartupError(f"{name} is {form(weight)}, but must be like the layer's first expert, which is {first}.")
+            raise StartupError(
+                f"{name} is {form(weight)}, but must be like the layer's first expert, which is {first}."
+            )

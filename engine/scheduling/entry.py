@@ -35,6 +35,7 @@ class Entry:
         self.published = 0  # this many blocks came from the prefix cache or were offered to it
         self.keys: list[bytes] = []
         self.seat = 0
+        self.snapshot_tokens = 0
         self.snapshot: int | None = None  # these two as in `Start`, until results show that they have been used
         self.new_snapshots: list[tuple[int, int]] = []
         self._block_size = capacity.block_size

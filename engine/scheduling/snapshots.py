@@ -27,7 +27,7 @@ class Snapshots:
         """For a request that has just got its blocks, of which another prompt has the first `matched` too."""
         if cached := entry.published:
             self._cached.move_to_end(key := entry.keys[cached - 1])
-            entry.snapshot = self._cached[key]
+            entry.snapshot, entry.snapshot_tokens = self._cached[key], cached * self._block_size
             self._readers[entry.snapshot] += 1
         for blocks in self._worth_taking(len(entry.tokens), matched):
             if blocks > cached and entry.keys[blocks - 1] not in self._cached and (slot := self._take()) is not None:
@@ -36,7 +36,8 @@ class Snapshots:
 
     def publish(self, entry: Entry) -> None:
         """After each of its results."""
-        self._stop_reading(entry)
+        if entry.computed > entry.snapshot_tokens:  # it may have sat out its first steps
+            self._stop_reading(entry)
         while entry.new_snapshots and entry.new_snapshots[0][0] <= entry.computed:
             tokens, slot = entry.new_snapshots.pop(0)
             if self._cached.setdefault(entry.keys[tokens // self._block_size - 1], slot) != slot:

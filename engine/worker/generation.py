@@ -15,7 +15,7 @@ import numpy as np
 from engine.model.inputs import NO_SLOT
 from engine.protocol import Finish, Request, Start
 from engine.worker.stops import StopStrings
-from forerun_kernels.sampling import Mask, SampleRow, SampleRule, mask_allows, pack_mask
+from forerun_kernels.sampling import Mask, Sampled, SampleRow, SampleRule, mask_allows, pack_mask
 
 if TYPE_CHECKING:
     from engine.grammar.matcher import Matcher
@@ -42,6 +42,7 @@ class Generation:
         self.seat = 0
         self.state = NO_SLOT  # where a recurrent model's state after the computed tokens lies
         self.new_snapshots: tuple[tuple[int, int], ...] = ()
+        self.held: Sampled | None = None  # the next token, which the grammar has yet to read
         self.cached_tokens = 0
         self.scored = 0 if request.score_prompt else len(request.prompt) - 1  # prompt rows that need no logits
         self._language = language
@@ -87,6 +88,7 @@ class Generation:
     def start(self, start: Start, block_size: int) -> None:
         self.blocks = np.array(start.cached_blocks, dtype=np.int32)
         self.computed = len(start.cached_blocks) * block_size
+        self.held = None
         self.seat, self.new_snapshots = start.seat, start.new_snapshots
         self.state = NO_SLOT if start.snapshot is None else start.snapshot
 

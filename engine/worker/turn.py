@@ -40,16 +40,18 @@ class Turn:
     def commit(self, sampled: Sequence[Sampled], patience: Callable[[], float]) -> Output:
         """Commit token by token, while the sampled token equals the draft's.
 
-        A token that the grammar has not read within `patience` is dropped. A later step samples the same one again.
+        A token that the grammar has not read within `patience` is dropped, and a later step samples the same one again.
+        Where a recurrent state has gone past its row, that step takes it from `generation.held` instead.
         """
         generation = self.generation
         draft = generation.drop_draft()
         scores, choices = sampled[: self._scores], sampled[self._scores :]
         committed: list[Sampled] = []
-        accepted, finish, held = 0, None, False
+        accepted, finish, held, generation.held = 0, None, False, None
         for choice in choices:
             _require_finite(choice)
             if held := not generation.can_commit(choice.token, patience()):
+                generation.held = None if committed else choice
                 break
             committed.append(choice)
             finish = generation.commit(choice.token)

@@ -53,7 +53,7 @@ class Worker:
         self._new_matcher = new_matcher
         self._clock = clock
         self._generations: dict[str, Generation] = {}
-        self._notices: list[Output] = []  # of requests that failed or sat out
+        self._notices: list[Output] = []  # of requests that failed or had no rows
         self._patience = 0.0
         self._idle_since: float | None = None
 
@@ -116,6 +116,10 @@ class Worker:
         patience = _countdown(self._patience)
         for generation, limit in sorted(granted, key=lambda grant: grant[0].is_busy):
             try:
+                if self._states and generation.held:
+                    turn = Turn(generation, len(generation.tokens))
+                    self._notices.append(self._settle(turn, [generation.held], patience))
+                    continue
                 if not generation.ready(patience() if not turns or generation.request.id in fresh else 0.0):
                     limit = min(limit, len(generation.tokens) - 1)
             except Exception as error:
@@ -162,13 +166,16 @@ class Worker:
             if request_id not in self._generations:
                 continue
             try:
-                output = self._speculation.settle(turn.generation, turn.commit(sampled[start:end], patience))
-                if output.finish:
-                    self._release(request_id)
-                outputs.append(output)
+                outputs.append(self._settle(turn, sampled[start:end], patience))
             except Exception as error:
                 self._fail(request_id, error)
         return outputs
+
+    def _settle(self, turn: Turn, sampled: Sequence[Sampled], patience: Callable[[], float]) -> Output:
+        output = self._speculation.settle(turn.generation, turn.commit(sampled, patience))
+        if output.finish:
+            self._release(output.request_id)
+        return output
 
     def _fail(self, request_id: str, error: Exception) -> None:
         if isinstance(error, GrammarFailed):  # the client's fault

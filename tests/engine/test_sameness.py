@@ -11,6 +11,7 @@ from forerun_kernels.reference import ReferenceKernels
 from forerun_kernels.select import load_kernels
 from test_support.engine import Rig, accepted, drafted
 from test_support.families import HYBRIDS, MODELS, write_family
+from test_support.formats import FORMATS, write_quantized
 from test_support.sameness import check_sameness
 
 
@@ -41,6 +42,13 @@ def test_it_holds_for_every_family(tmp_path, name):
     assert 0 < accepted(outputs) < drafted(outputs)
     assert name not in HYBRIDS or any(events.preemptions for _, events in runs)
     assert name not in HYBRIDS or any(events.cache_hits for _, events in runs)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_it_holds_for_every_format(tmp_path, name):
+    rig, first = Rig(tmp_path, write=partial(write_quantized, name=name)), 5000 + 10 * list(FORMATS).index(name)
+    outputs = [output for seed in range(first, first + 4) for output in check_sameness(rig, seed)[0]]
+    assert 0 < accepted(outputs) < drafted(outputs)
 
 
 def test_it_holds_on_the_reference_kernels(tmp_path):

@@ -2,13 +2,13 @@
 
 import hashlib
 import random
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from deployments.router.dialects.schemas.chat import ChatRequest
 from deployments.router.dialects.schemas.completions import CompletionRequest
 from deployments.router.dialects.schemas.generation import GenerationRequest
-from engine.errors import RequestError
+from engine.errors import RequestError, too_long
 from engine.plan import Plan
 from engine.protocol import Request, Sampling, Stopping
 from engine.text.prompts import PromptEncoder
@@ -29,7 +29,8 @@ _SAMPLING_FIELDS = (
 
 
 class ChoiceBuilder:
-    def __init__(self, plan: Plan, encoder: PromptEncoder) -> None:
+    def __init__(self, plan: Plan, encoder: PromptEncoder, max_model_len: Callable[[], int]) -> None:
+        self._max_model_len = max_model_len
         self._plan = plan
         self._encoder = encoder
         self._seeds = random.Random(plan.config.seed)
@@ -76,31 +77,25 @@ class ChoiceBuilder:
         ]
 
     def _max_tokens(self, body: ChatRequest | CompletionRequest, prompt: list[int]) -> int:
-        left = self._context_left(prompt, "messages" if isinstance(body, ChatRequest) else "prompt")
+        limit = self._max_model_len()
+        self._check_prompt(prompt, limit, "messages" if isinstance(body, ChatRequest) else "prompt")
+        left = limit - len(prompt)
         max_tokens = asked_tokens(body)
         if max_tokens is None:
             max_tokens = left if isinstance(body, ChatRequest) else min(left, _DEFAULT_COMPLETION_TOKENS)
         if max_tokens > left:
             param = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-            raise self._too_long(f"the prompt has {len(prompt)} and {param} asks for {max_tokens} more", param)
+            raise too_long(limit, f"the prompt has {len(prompt)} and {param} asks for {max_tokens} more", param)
         if body.min_tokens > max_tokens:
             raise RequestError(f"min_tokens is {body.min_tokens}, but at most {max_tokens} are made.", "min_tokens")
         return max_tokens
 
-    def _context_left(self, prompt: list[int], param: str) -> int:
-        """The tokens that the context has left after the prompt, which is checked on the way."""
+    def _check_prompt(self, prompt: list[int], limit: int, param: str) -> None:
         if not prompt:
             raise RequestError("The prompt has no tokens.", param)
-        if len(prompt) >= self._plan.max_model_len:
-            raise self._too_long(f"the prompt has {len(prompt)}, which leaves none for the answer", param)
+        if len(prompt) >= limit:
+            raise too_long(limit, f"the prompt has {len(prompt)}, which leaves none for the answer", param)
         self._encoder.check_ids(prompt, param)
-        return self._plan.max_model_len - len(prompt)
-
-    def _too_long(self, need: str, param: str) -> RequestError:
-        # Clients that shorten their prompts look for these opening words.
-        return RequestError(
-            f"This model's maximum context length is {self._plan.max_model_len} tokens, but {need}.", param
-        )
 
     def _sampling(self, body: GenerationRequest) -> Sampling:
         given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(body, name)) is not None}

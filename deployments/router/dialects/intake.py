@@ -1,6 +1,7 @@
 """Checks, renders and tokenizes requests. Every method may take long, and is meant to run on a thread."""
 
 import uuid
+from collections.abc import Callable
 from dataclasses import replace
 
 from deployments.router.dialects.chat_writer import ChatWriter
@@ -30,7 +31,8 @@ _TOKENIZE_LIMIT = 1 << 18  # past most contexts, since clients ask by how much a
 
 
 class Intake:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, fitted_length: Callable[[], int | None] = lambda: None) -> None:
+        self._fitted_length = fitted_length
         tokenizer = plan.tokenizer
         self.vocabulary = Vocabulary.from_tokenizer(tokenizer)
         self._plan = plan
@@ -38,10 +40,13 @@ class Intake:
         self._encoder = PromptEncoder(tokenizer, self.vocabulary, plan.target.vocab)
         self._template = ChatTemplate(tokenizer)
         self._tool_format = pick_format(self._template.for_tools)
-        self._choices = ChoiceBuilder(plan, self._encoder)
+        self._choices = ChoiceBuilder(plan, self._encoder, self.max_model_len)
         self._thinks = thinking.can_think(self._template.plain)
         self._think_tags = self._special_tokens(thinking.OPENING + thinking.CLOSING)
         self._call_tags = self._special_tokens(self._tool_format.lead + self._tool_format.describe_calls([("", "")]))
+
+    def max_model_len(self) -> int:
+        return self._fitted_length() or self._plan.max_model_len
 
     def chat(self, body: ChatRequest) -> Job:
         self._check_generation(body)
@@ -54,7 +59,7 @@ class Intake:
             raise RequestError("The chat template makes the model think, so that cannot be off.", "reasoning_effort")
         if grammar and stage:
             grammar = thinking.after_thinking(grammar, stage, self._is_distinct(tools, answer))
-        prompt = self._encoder.encode(text, body.add_special_tokens, self._plan.max_model_len, "messages")
+        prompt = self._encoder.encode(text, body.add_special_tokens, self.max_model_len(), "messages")
         (choices,) = self._choices.build(body, [prompt], name)
         if tags := (self._think_tags if stage else ()) + (self._call_tags if tools else ()):
             choices = [replace(each, stopping=replace(each.stopping, shown_tokens=tags)) for each in choices]
@@ -90,7 +95,7 @@ class Intake:
         param = "messages" if body.messages else "prompt"
         tokens = self._encoder.encode(text, body.add_special_tokens, self._token_limit, param)
         names = [token_name(self.vocabulary, token) for token in tokens] if body.return_token_strs else None
-        return {"count": len(tokens), "max_model_len": self._plan.max_model_len, "tokens": tokens, "token_strs": names}
+        return {"count": len(tokens), "max_model_len": self.max_model_len(), "tokens": tokens, "token_strs": names}
 
     def detokenize(self, body: DetokenizeRequest) -> Json:
         self._check_model(body)
@@ -105,7 +110,7 @@ class Intake:
     def _check_generation(self, body: GenerationRequest) -> None:
         self._check_model(body)
         if body.prediction:  # the worker tokenizes it, while every running request waits
-            self._encoder.check_length(body.prediction.text, self._plan.max_model_len, "prediction")
+            self._encoder.check_length(body.prediction.text, self.max_model_len(), "prediction")
 
     def _check_model(self, body: ModelRequest) -> None:
         if body.model and body.model not in self._plan.model_names:
@@ -114,7 +119,7 @@ class Intake:
 
     def _prompt_tokens(self, prompt: str | list[int], body: CompletionRequest) -> list[int]:
         if isinstance(prompt, str):
-            return self._encoder.encode(prompt, body.add_special_tokens, self._plan.max_model_len, "prompt")
+            return self._encoder.encode(prompt, body.add_special_tokens, self.max_model_len(), "prompt")
         return prompt
 
     def _tools_grammar(self, body: ChatRequest, tools: list[Tool], answer: GrammarSpec | None) -> GrammarSpec:

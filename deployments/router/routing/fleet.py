@@ -13,7 +13,7 @@ from deployments.router.routing.in_flight import InFlightRequest
 from deployments.router.routing.replica_link import Mailbox, ReplicaLink
 from deployments.router.routing.scrapes import render
 from deployments.wire.channel import Address, Channel, listen
-from deployments.wire.messages import HEARTBEAT_SECONDS, Counts, Hello, Refusal
+from deployments.wire.messages import HEARTBEAT_SECONDS, Counts, Refusal
 from engine.config import Config
 from engine.protocol import Output, Request
 from engine.scheduling.prefixes import prefix_hashes
@@ -30,6 +30,7 @@ class Fleet:
 
     def __init__(self, config: Config, kill: Callable[[str], None]) -> None:
         self.admission = Admission(self._capacity)
+        self.max_model_len: int | None = None
         self.routers_changing = False  # a redeployment has yet to replace them all
         self._config = config
         self._kill = kill
@@ -109,10 +110,10 @@ class Fleet:
         return [link for link in links if not link.silent and (resumed or link.draining_beats < _LAST_RESORT_BEATS)]
 
     async def _follow(self, channel: Channel) -> None:
-        hello: Hello = await channel.receive()
-        link = ReplicaLink(channel, hello.name, hello.fingerprint)
+        link = ReplicaLink(channel, await channel.receive())
         _log_difference(link, self.serving)
         self._links.append(link)
+        self.max_model_len = min(each.max_model_len for each in self.serving)
         self._stir()
         try:
             await link.read()
@@ -129,6 +130,7 @@ class Fleet:
                 link.quiet_beats += 1
                 link.draining_beats = 0 if more_may_come else link.draining_beats + link.draining
                 self._tend(link)
+            self.max_model_len = min((link.max_model_len for link in self.serving), default=self.max_model_len)
             self._hand_over_counts()
             self._stir()
 

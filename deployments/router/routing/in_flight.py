@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from deployments.router.backend import Poisonous, Unavailable
 from deployments.router.routing.replica_link import Break, ReplicaLink
 from deployments.wire.messages import Submit
+from engine.errors import too_long
 from engine.protocol import Output, ReplicaFingerprint, Request
 
 _LOSSES_TO_QUARANTINE = 2
@@ -36,7 +37,16 @@ class InFlightRequest:
         return self._attempt > 0
 
     def fitting(self, links: Sequence[ReplicaLink]) -> Sequence[ReplicaLink]:
-        """Those that go on with the same bits, or failing that with the same weights. Raises `Unavailable`."""
+        """Those that go on with the same bits, or failing that with the same weights.
+
+        Raises `Unavailable`, or `RequestError` if the request was checked before a replica with a shorter context came.
+        """
+        longest = max(link.max_model_len for link in links)
+        known = max(len(each.request.prompt) + len(each.tokens) for each in self.unfinished.values())
+        if known >= longest:
+            raise too_long(longest, f"the request has {known}, which leaves none for the answer", "prompt")
+        wanted = max(len(each.request.prompt) + each.request.stopping.max_tokens for each in self.unfinished.values())
+        links = [link for link in links if link.max_model_len >= min(wanted, longest)]
         if (origin := self._origin) is None:
             return links
         if same_weights := [link for link in links if link.fingerprint.weights == origin.weights]:

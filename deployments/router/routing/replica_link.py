@@ -9,8 +9,8 @@ from prometheus_client import Metric
 
 from deployments.router.routing.prefix_index import PrefixIndex
 from deployments.wire.channel import Channel, ChannelClosed
-from deployments.wire.messages import Report, Scrape, Scraped, Submit, ToRouter, Withdraw
-from engine.protocol import Output, ReplicaFingerprint
+from deployments.wire.messages import Hello, Report, Scrape, Scraped, Submit, ToRouter, Withdraw
+from engine.protocol import Output
 
 SILENT_BEATS = 4  # a scheduler never computes, so one that misses this many is frozen or cut off
 MOST_UNREAD = 512  # outputs of one prompt
@@ -36,10 +36,9 @@ class Mailbox(asyncio.Queue[Output | Break]):
 
 
 class ReplicaLink:
-    def __init__(self, channel: Channel, name: str, fingerprint: ReplicaFingerprint) -> None:
+    def __init__(self, channel: Channel, hello: Hello) -> None:
         self.channel = channel
-        self.name = name
-        self.fingerprint = fingerprint
+        self.name, self.fingerprint, self.max_model_len = hello
         self.prefix_index = PrefixIndex()
         self.others = 0
         self.draining = False

@@ -36,7 +36,7 @@ def parse(stored: Settings) -> Quantization | None:
 
 
 def read(matrix: StoredMatrix, quantization: Quantization) -> Codes | None:
-    """The tensors tell whether it is quantized, since `ignore` leaves out the modules that are not of a target's class."""
+    """The tensors tell whether it is quantized, since `ignore` leaves out modules of no target's class."""
     if not matrix.has("_packed") and matrix.dtype() in FLOATS:
         return None
     schemes = quantization.schemes
@@ -73,7 +73,9 @@ def _scheme(group: Settings, stored: Settings) -> Scheme:
         choice(weights, ["strategy"], ["tensor_group" if size == 16 else "group"])
         return replace(scheme, kind="nvfp" if size == 16 else "mxfp", group_size=size)
     implied = "tensor" if size is None else "channel" if size == -1 else "group"
-    match choice({"strategy": weights.get("strategy") or implied}, ["strategy"], ["tensor", "channel", "group", "block"]):
+    match choice(
+        {"strategy": weights.get("strategy") or implied}, ["strategy"], ["tensor", "channel", "group", "block"]
+    ):
         case "tensor":
             return replace(scheme, block_outputs=-1)
         case "group":

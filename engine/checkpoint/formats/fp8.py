@@ -13,7 +13,9 @@ def parse(stored: Settings) -> Quantization:
     choice(stored, ["expert_dtype", "store_dtype"], ["fp8"])
     choice(stored, ["scale_fmt"], ["float", "ue8m0"])
     choice(stored, ["activation_scheme"], ["dynamic", "static"])
-    outputs, inputs = (-1, -1) if stored.get("weight_block_size") is None else settings.block(stored, "weight_block_size")
+    outputs, inputs = (
+        (-1, -1) if stored.get("weight_block_size") is None else settings.block(stored, "weight_block_size")
+    )
     scheme, ignore = Scheme("fp", 8, inputs, outputs, symmetric=True), settings.left_unquantized(stored)
     settings.log_unused("activations and of the KV cache" if stored.get("kv_cache_scheme") else "activations")
     return Quantization("fp8", (scheme,), ignore)

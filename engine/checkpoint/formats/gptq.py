@@ -28,7 +28,9 @@ def read(matrix: StoredMatrix, quantization: Quantization) -> Quantized | None:
     scales, zeros = scales_and_zeros(matrix, scheme)
     # The offset was taken off modulo the field's size, so a zero point of 0 is stored as all ones.
     zeros = (zeros + quantization.zero_offset) & (2**scheme.bits - 1)
-    words = checkpoint.read_as(f"{name}.qweight", (word_count(matrix, scheme, matrix.inputs), matrix.outputs), torch.int32)
+    words = checkpoint.read_as(
+        f"{name}.qweight", (word_count(matrix, scheme, matrix.inputs), matrix.outputs), torch.int32
+    )
     ordered = scheme.act_order or f"{name}.g_idx" in checkpoint
     g_idx = checkpoint.read_as(f"{name}.g_idx", (matrix.inputs,), torch.int32) if ordered else None
     return integers(matrix, scheme, fields(words.T, scheme.bits), scales.T, zeros.T, g_idx)
@@ -56,6 +58,6 @@ def scales_and_zeros(matrix: StoredMatrix, scheme: Scheme) -> tuple[Tensor, Tens
 def word_count(matrix: StoredMatrix, scheme: Scheme, codes: int) -> int:
     if codes * scheme.bits % 32:
         raise StartupError(
-            f"config.json implies that {matrix.name} is {matrix.outputs} by {matrix.inputs}, which fills no whole words."
+            f"By config.json, {matrix.name} is {matrix.outputs} by {matrix.inputs}, which fills no whole words."
         )
     return codes * scheme.bits // 32

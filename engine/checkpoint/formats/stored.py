@@ -56,7 +56,9 @@ class StoredMatrix:
     def read_blocks(self, suffix: str, scheme: Scheme, *dtypes: torch.dtype) -> Tensor:
         """[outputs, groups], from a tensor with a number for each block."""
         if self.transposed and scheme.block_outputs != scheme.group_size:  # nothing tells which side is which
-            raise StartupError(f"{self.name} is stored transposed, which needs square blocks or a scale for each tensor.")
+            raise StartupError(
+                f"{self.name} is stored transposed, which needs square blocks or a scale for each tensor."
+            )
         blocks = self.read(suffix, self.grid(scheme), *dtypes)
         height = scheme.block(self.outputs, self.inputs)[0]
         return blocks if height == 1 else blocks[torch.arange(self.outputs) // height]

@@ -146,3 +146,13 @@ def test_the_openapi_document_is_true(api, path, body, status):
 
 def test_docs_shows_the_document(api):
     assert "/openapi.json" in api.http.get("/docs").text
+
+
+def test_a_context_that_the_replicas_have_shortened_is_listed_and_enforced(api, monkeypatch):
+    monkeypatch.setattr(api.backend, "max_model_len", 40)
+    assert {model.max_model_len for model in api.client.models.list()} == {40}
+    assert "maximum context length is 40 tokens" in refusal_of(api.complete([5] * 40))["message"]
+    api.backend.play(*saying("Hello"))
+    api.chat()
+    request = api.backend.requests[-1]
+    assert len(request.prompt) + request.stopping.max_tokens == 40

@@ -118,9 +118,21 @@ def test_an_awq_word_holds_the_even_outputs_and_then_the_odd(tmp_path):
     ("stored", "flag", "expected"),
     [
         (None, None, None),
-        (GPTQ | {"desc_act": True, "dynamic": {"-:.*down": {}}}, "gptq_marlin", Quantization("gptq", (Scheme("int", 4, 128, act_order=True),), ("lm_head", "re:.*down"), 1)),
-        (GPTQ | {"bits": 8, "group_size": -1, "format": "gptq_v2"}, None, Quantization("gptq", (Scheme("int", 8),), ("lm_head",))),
-        (AWQ | {"group_size": 64, "version": "GEMM"}, "awq", Quantization("awq", (Scheme("int", 4, 64),), ("lm_head",))),
+        (
+            GPTQ | {"desc_act": True, "dynamic": {"-:.*down": {}}},
+            "gptq_marlin",
+            Quantization("gptq", (Scheme("int", 4, 128, act_order=True),), ("lm_head", "re:.*down"), 1),
+        ),
+        (
+            GPTQ | {"bits": 8, "group_size": -1, "format": "gptq_v2"},
+            None,
+            Quantization("gptq", (Scheme("int", 8),), ("lm_head",)),
+        ),
+        (
+            AWQ | {"group_size": 64, "version": "GEMM"},
+            "awq",
+            Quantization("awq", (Scheme("int", 4, 64),), ("lm_head",)),
+        ),
     ],
 )
 def test_settings_are_read_in_each_spelling(stored, flag, expected):

@@ -11,7 +11,8 @@ import torch
 from engine.model.decoder import PASS_ROWS, Span
 from engine.model.shard import Shard
 from forerun_kernels.select import load_kernels
-from test_support.families import MODELS, write_family
+from test_support.families import MODELS, oracle_logprobs, write_family
+from test_support.formats import FORMATS, family_for, write_format
 from test_support.models import write_tiny_model
 from test_support.quantized import quantize_checkpoint
 
@@ -116,6 +117,16 @@ def test_quantized_shards_agree_with_one_rank(
     folder, _ = quantize_checkpoint(original, method, 4, 64, act_order)
     logits, expected = (run(load_ranks(folder, count, backend)) for count in (size, 1))
     assert (logits - expected).norm() / expected.norm() < tolerance
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_two_ranks_agree_with_transformers_in_every_format(tmp_path, load_ranks, name):
+    original = write_family(tmp_path / "model", family_for(name), vocab_size=500, intermediate_size=128)
+    quantized, dequantized = write_format(original, name)
+    expected, batches = oracle_logprobs(dequantized, TOKENS), [[Span(TOKENS, 0, TABLE, len(TOKENS))]]
+    exact, fast = (run(load_ranks(quantized, 2, backend), batches).log_softmax(-1) for backend in ("reference", "cpu"))
+    torch.testing.assert_close(exact, expected, atol=2e-3, rtol=0)
+    assert (fast - expected).abs().median() < 0.05
 
 
 def test_ranks_give_the_same_bits_however_a_sequence_is_cut(tmp_path, load_ranks):

@@ -3,13 +3,15 @@
 import dataclasses
 import random
 from concurrent.futures import Executor, Future
+from functools import partial
 
 import pytest
 
 from engine.grammar import matcher, parser
 from engine.grammar.spec import from_ebnf, from_json_schema, from_regex
 from engine.worker import worker
-from test_support.engine import Answer, Scripted, accepted, drafted
+from test_support.engine import Answer, Rig, Scripted, accepted, drafted
+from test_support.families import write_family
 
 AMBIGUOUS = from_ebnf("root ::= root root | [a-z]", "grammar")
 NESTED = from_ebnf('root ::= "(" root ")" [0-9]{3} | "(((" [a-z]{9}', "grammar")
@@ -30,6 +32,13 @@ class Stepped(Executor):
         while self.jobs:
             future, work, arguments = self.jobs.pop(0)
             future.set_result(work(*arguments))
+
+
+@pytest.fixture(scope="module", params=["attention", "hybrid"])
+def rig(request, tmp_path_factory):
+    """A recurrent state cannot compute a row twice, as attention does for a token that its grammar held up."""
+    target = {"write": partial(write_family, name="qwen3.5")} if request.param == "hybrid" else {}
+    return Rig(tmp_path_factory.mktemp("budget"), **target)
 
 
 @pytest.fixture
@@ -105,3 +114,20 @@ def test_real_threads_give_the_same_answer_even_after_a_failover(rig, fresh_matc
     request = dataclasses.replace(request, generated=tuple(expected.tokens[:resumed]))
     answer = Answer.of(rig.engine(model="self", method="ngram").run([request])["r"])
     assert (answer.tokens, answer.finish) == (expected.tokens[resumed:], expected.finish)
+
+
+@pytest.mark.usefixtures("impatient")
+def test_a_cached_prefix_is_kept_for_a_request_that_waits_for_its_grammar(rig, fresh_matchers):
+    slow = rig.request(list(range(3, 20)), "slow", spec=NESTED, max_tokens=4)
+    expected, thread = rig.plain(slow), Stepped()
+    fresh_matchers(lambda: thread)
+    engine, outputs = rig.engine(snapshots=2), []
+    engine.run([rig.request(slow.prompt, max_tokens=1)])
+    engine.scheduler.add([slow])
+    for number in range(40):
+        if number < 20:
+            engine.scheduler.add([rig.request([30 + number] * 17, str(number), max_tokens=1)])
+        else:
+            thread.work()
+        outputs += [output for output in engine.step() if output.request_id == "slow"]
+    assert (outputs[0].cached_tokens, Answer.of(outputs)) == (16, expected)

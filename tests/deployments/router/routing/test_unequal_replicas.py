@@ -7,6 +7,7 @@ import pytest
 
 from deployments.router.backend import Unavailable
 from deployments.scheduler.replica import WorkerLost
+from engine.errors import RequestError
 from engine.protocol import Finish, ReplicaFingerprint
 from test_support.api import chunks_of, tokens_of
 from test_support.fleet import Application, outputs_of, until
@@ -81,3 +82,18 @@ def test_the_reply_and_the_streams_later_chunks_say_it(api, reproducible):
     said = None if reproducible else False
     assert api.complete().json().get("reproducible") is said
     assert [chunk.get("reproducible") for chunk in chunks_of(api.complete(stream=True))] == [None, said]
+
+
+def test_a_request_goes_where_its_context_fits(rig):
+    lengths = [100, 40]
+
+    async def scenario():
+        router = await Application(rig, lambda: rig.worker(max_model_len=lengths.pop())).start(2)
+        assert router.max_model_len == 40
+        requests = [rig.request([5 + i] * 30, str(i), max_tokens=30, ignore_eos=True) for i in range(4)]
+        for outputs in await asyncio.gather(*(outputs_of(router, request) for request in requests)):
+            assert sum(len(output.tokens) for output in outputs) == 30
+        with pytest.raises(RequestError, match="maximum context length is 100 tokens"):
+            await outputs_of(router, rig.request([5] * 100))
+
+    asyncio.run(scenario())
