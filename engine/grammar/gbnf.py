@@ -20,8 +20,8 @@ _BYTES, _SET, _SET_STAR, _EMPTY, _RULE, _SEQUENCE, _CHOICE, _DISPATCH, _REPEAT, 
     13
 )
 _SOURCE_LOCATION = re.compile(r"\[[\d:]+\] \S+:\d+: ")
-_EMPTY_ALTERNATIVE = re.compile(
-    r""" "(?:\\.|[^"\\])*" | \[(?:\\.|[^\]\\])*\] | \#[^\n]*
+_OF_LLAMA_CPP = re.compile(
+    r""" "(?:\\.|[^"\\])*" | \[(?:\\.|[^\]\\])*\] | \#[^\n]* | (?P<dot> (?<![\w.-]) \. (?![\w.-]) )
         | (?P<opening> (?: ::= | \( ) (?= (?:\s|\#[^\n]*+)* \| )
                      | \| (?= (?:\s|\#[^\n]*+)* (?: [|)] | \Z | [\w.-]+ \s* ::= ) ) )""",
     re.VERBOSE,
@@ -192,8 +192,9 @@ class Gbnf:
 
 
 def _read(text: str) -> dict[str, Any]:
-    """xgrammar takes no empty alternative, which llama.cpp's grammars have, unless it is spelled out."""
-    text = _EMPTY_ALTERNATIVE.sub(lambda found: f'{found[0]} ""' if found["opening"] else found[0], text)
+    """llama.cpp's grammars have empty alternatives and `.`, which xgrammar takes only spelled out."""
+    spellings = {"opening": r'\g<0> ""', "dot": r"[\\x00-\\U0010FFFF]", None: r"\g<0>"}
+    text = _OF_LLAMA_CPP.sub(lambda found: found.expand(spellings[found.lastgroup]), text)
     try:
         return json.loads(xgrammar.Grammar.from_ebnf(text).serialize_json())
     except (RuntimeError, ValueError) as error:

@@ -147,4 +147,6 @@ class Parser:
 
 def explain(error: str) -> str:
     reason = " ".join(error.split("\n<")[0].split())[:300]
+    if "symbols.len()" in reason:
+        return "it has more rules than the matcher can hold"
     return f"it needs more work than one token's budget allows ({reason})" if _LIMIT.search(reason) else reason

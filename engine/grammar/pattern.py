@@ -25,10 +25,10 @@ _JAVASCRIPT = re.compile(r"\\.|(?P<set>\[(?:\\.|[^\]\\])*\])|(?P<named_group>\(\
 _HYPHEN_AFTER_CLASS = re.compile("(\\\\[dswDSW]|[\udb80-\udbff])-|\\\\.")
 _FIRST_STAND_IN = 0xDB80  # Python's parser lacks `\p{…}`, so each passes through it as a surrogate, which no text holds
 _NEEDS_ESCAPE = frozenset([*range(0x20), *b'"\\'])  # in a JSON string
-_CATEGORIES = {  # in both dialects, and in either
+_CATEGORIES = {  # in JavaScript, and in Python
     "CATEGORY_DIGIT": ("[0-9]", r"[\d]"),
     "CATEGORY_WORD": ("[0-9A-Za-z_]", r"[\p{L}\p{N}_]"),
-    "CATEGORY_SPACE": (r"[\s&&[^\x85]]", r"[\s\x1c-\x1f\x{feff}]"),
+    "CATEGORY_SPACE": (r"[\s\x{feff}&&[^\x85]]", r"[\s\x1c-\x1f]"),
 }
 _UNSUPPORTED = {
     "AT": "a word boundary, or an anchor in the middle or in a repetition",
@@ -124,7 +124,9 @@ class Patterns:
             case "LITERAL", code if code < 0xD800 and not mode.flags & re.IGNORECASE:
                 return escaped(self._written(chr(code)))
             case "LITERAL" | "NOT_LITERAL" | "ANY" | "IN", _:
-                return self._spelled(_set(operation, argument, mode), "i" if mode.flags & re.IGNORECASE else "")
+                sets = dict.fromkeys(_set(operation, argument, mode, python) for python in (False, True))
+                characters = f"[{('' if mode.generous else '&&').join(sets)}]"
+                return self._spelled(characters, "i" if mode.flags & re.IGNORECASE else "")
             case "SUBPATTERN", (_, added, removed, items):
                 return self._plain(items, mode.within(added, removed))
             case "BRANCH", (_, options):
@@ -184,27 +186,27 @@ def _asserts(items: _Items) -> bool:
     return False
 
 
-def _set(operation: Any, argument: Any, mode: _Mode) -> str:
-    """A set of characters, in the syntax of Rust's regex crate, where sets nest."""
+def _set(operation: Any, argument: Any, mode: _Mode, python: bool) -> str:
+    """A set of characters as one dialect reads it, in the syntax of Rust's regex crate, where sets nest."""
     match str(operation), argument:
         case "LITERAL", code if 0 <= code - _FIRST_STAND_IN < len(mode.properties):
             return f"[{mode.properties[code - _FIRST_STAND_IN]}]"
         case "LITERAL", code:
             return character_range(code, code)
         case "NOT_LITERAL", code:
-            return f"[^{_set('LITERAL', code, mode)}]"
+            return f"[^{_set('LITERAL', code, mode, python)}]"
         case "RANGE", (low, high):
             return character_range(low, high)
         case "ANY", _:
-            return r"[\s\S]" if mode.flags & re.DOTALL else r"[^\n]" if mode.generous else r"[^\n\r\x{2028}\x{2029}]"
+            return r"[\s\S]" if mode.flags & re.DOTALL else r"[^\n]" if python else r"[^\n\r\x{2028}\x{2029}]"
         case "IN", [(_parser.NEGATE, _), *members]:
-            return f"[^{_set(operation, members, mode.negated())}]"
+            return f"[^{_set(operation, members, mode, python)}]"
         case "IN", members:
-            return f"[{''.join(_set(kind, member, mode) for kind, member in members)}]"
+            return f"[{''.join(_set(kind, member, mode, python) for kind, member in members)}]"
     name = str(argument)
     if "NOT_" in name:
-        return f"[^{_set(operation, name.replace('NOT_', ''), mode.negated())}]"
-    return f"[{_CATEGORIES[name][False]}&&[[:ascii:]]]" if mode.flags & re.ASCII else _CATEGORIES[name][mode.generous]
+        return f"[^{_set(operation, name.replace('NOT_', ''), mode, python)}]"
+    return f"[{_CATEGORIES[name][False]}&&[[:ascii:]]]" if mode.flags & re.ASCII else _CATEGORIES[name][python]
 
 
 def character_range(low: int, high: int) -> str:

@@ -4,6 +4,7 @@ Free text runs on into whatever follows it, which a greedy lexer could not tell 
 from its end to its start, and everything regular up to the next schema or recursive grammar joins one terminal.
 """
 
+import contextlib
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -66,6 +67,7 @@ class Lowering:
         self._schemas = Translation(self._rules, self._probe)
         self._symbols: dict[int, str] = {}  # by a leaf's identity, since a loop writes its body more than once
         self._finishes: dict[tuple[_Way, ...], str] = {}
+        self._leaders: dict[str, str] = {}  # what each way's rule begins with
 
     def lark(self, structure: Structure, param: str | None) -> str:
         root = self._rule(self._write(structure, [_Way()], _Place(param)))
@@ -194,7 +196,7 @@ class Lowering:
         rivalled = any(way.rule and self._head(way) == EMPTY for way in ways)
         cut = [json_tokens(way.text) if rivalled and way.text.startswith(("{", "[")) else [way.text] for way in ways]
         runs = (
-            [*map(self._rules.literal, pieces[:-1]), self._head(way._replace(text=pieces[-1])), way.rule]
+            [*map(self._rules.literal, pieces[:-1]), self._yielding(way._replace(text=pieces[-1])), way.rule]
             for way, pieces in zip(ways, cut, strict=True)
         )
         return self._rules.add(*map(" ".join, runs))
@@ -202,13 +204,30 @@ class Lowering:
     def _head(self, way: _Way) -> str:
         return self._rules.concat(self._rules.literal(way.text), way.terminal)
 
+    def _yielding(self, way: _Way) -> str:
+        """The head, which ends where its rule can begin. Else `.*` would swallow the document after it."""
+        rules, head, anything = self._rules, self._head(way), self._patterns.anything
+        if way.terminal == EMPTY or way.rule not in self._leaders:
+            return head
+        with contextlib.suppress(Unenforceable):  # the probe knows no tokens, and no text runs on into those
+            longer = rules.both(head, rules.concat(head, self._patterns.character, anything))
+            if self._probe.first_bytes(longer):
+                first = sorted(byte for byte in self._probe.first_bytes(self._leaders[way.rule]) if byte < 0x80)
+                return rules.without(
+                    head, rules.concat(head, rules.either(*map(rules.literal, map(chr, first))), anything)
+                )
+        return head
+
     def _text(self, text: str, rest: _Ways) -> _Ways:
         self.markers.add(text)
         return [_Way(text + later, terminal, rule) for later, terminal, rule in rest]
 
     def _symbol(self, symbol: str, rest: _Ways) -> _Ways:
         if symbol.startswith("r"):
-            return [_Way(rule=self._rules.add(f"{symbol} {self._rule(rest)}"))]
+            rule = self._rules.add(f"{symbol} {self._rule(rest)}")
+            if symbol in self._symbols.values():
+                self._leaders[rule] = symbol
+            return [_Way(rule=rule)]
         heads: dict[str, list[str]] = {}
         for way in rest:
             heads.setdefault(way.rule, []).append(self._head(way))

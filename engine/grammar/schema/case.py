@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from engine.grammar.lark import Unenforceable
@@ -64,6 +65,7 @@ class Case:
         meant = self.meant_types()
         return self if meant == self.allowed_types() else self.plus(self.nodes[0].added({"type": sorted(meant)}))
 
+    @cached_property
     def constants(self) -> list[Any] | None:
         """The values of `const` or `enum` that meet every other keyword too, or None if there is neither."""
         for node in self.having("const", "enum"):

@@ -80,9 +80,11 @@ def _apart_from(node: Node, case: Case, rival: Case, few: bool) -> list[Case] | 
 
 
 def _disjoint(one: Case, other: Case) -> bool:
+    if one.constants and other.constants and not any(value in other.constants for value in one.constants):
+        return True  # a long list of titled constants asks this of every pair, so it must be quick
     if not one.allowed_types() & other.allowed_types():
         return True
     for listing, checking in ((one, other), (other, one)):
-        if (constants := listing.constants()) is not None:
+        if (constants := listing.constants) is not None:
             return not any(map(checking.accepts, constants))
     return False

@@ -13,6 +13,7 @@ from engine.grammar.schema.strings import StringWriter
 
 _OPENING = ("additionalProperties", "then", "else", "dependencies", "dependentRequired", "dependentSchemas")
 _MOST_OVERLAPS = 64
+_MOST_COUNTED = 10_000  # members times counts; each takes two rules, and llguidance holds some tens of thousands
 
 
 class ObjectWriter:
@@ -33,6 +34,11 @@ class ObjectWriter:
             low = 1
         # `members[count]` writes one member or more, after `count` of them. Beyond `top`, counting changes nothing.
         top = int(min(len(names), max(low - 1, 0) if high >= len(names) + (math.inf if further else 0) else high))
+        if top * len(names) > _MOST_COUNTED:
+            for keyword in ("minProperties", "maxProperties"):
+                for node in case.having(keyword):
+                    node.waive(keyword, "there are too many members to count")
+            low, high, top = 0, math.inf, 0
         member = rules.add(*further)
         members = [
             rules.add(f"{member} {self._more(member, high - count - 1)}") if low <= count + 1 <= high else NOTHING

@@ -26,7 +26,7 @@ class StringWriter:
     def write(self, case: Case, within: str | None = None) -> str:
         """The string with its quotes. `within` is a further terminal for what stands between them."""
         rules, (low, high) = self._rules, case.counts("Length")
-        if (constants := case.constants()) is not None:
+        if (constants := case.constants) is not None:
             listed = rules.either(*(self.patterns.text(value) for value in constants if isinstance(value, str)))
             return self._quoted(self._probe.settled(rules.both(listed, within or listed)))
         body = within

@@ -78,7 +78,7 @@ class Translation:
 
     def _alternatives(self, case: Case) -> Iterator[str]:
         rules = self._rules
-        if (constants := case.constants()) is not None:
+        if (constants := case.constants) is not None:
             runs = [list(map(rules.literal, json_tokens(json.dumps(each, ensure_ascii=False)))) for each in constants]
             yield rules.either(*(run[0] for run in runs if len(run) == 1))
             yield from (" ".join(run) for run in runs if len(run) > 1)

@@ -12,6 +12,7 @@ import pydantic
 import pytest
 
 from engine.errors import RequestError
+from engine.grammar.schema.node import Node
 from engine.grammar.spec import any_json_object, from_json_schema
 from test_support.grammars import accepts, random_schema
 
@@ -70,6 +71,7 @@ ENFORCED = [
     ({"type": "string", "pattern": "(?i)^yes$"}, "YeS"),
     ({"type": "string", "pattern": "(^a|[0-9])"}, "b1"),
     ({"type": "string", "pattern": r"^\W\s$"}, "€\u00a0"),
+    ({"type": "string", "pattern": r"^[\w\W]+[\d\D](\s|\S)$"}, "é日٣\x85"),
     ({"type": "number", "multipleOf": 0.25, "minimum": -3, "maximum": 7.5}, 7.5),
     ({"type": "integer", "multipleOf": 99_991, "maximum": 99_991, "minimum": 0}, 99_991),
     ({"type": "number", "exclusiveMinimum": 0}, b"0.%s1" % (b"0" * 299)),
@@ -183,6 +185,7 @@ UNENFORCEABLE = [
     ({"dependencies": {"a": ["b"]}}, "dependencies"),
     ({"patternProperties": {r"\ba": {}}, "additionalProperties": False}, "patternProperties"),
     ({"type": "object", "minProperties": 2}, "minProperties"),
+    ({"properties": {f"m{n}": {"const": 1} for n in range(300)}, "maxProperties": 100}, "maxProperties"),
     ({"type": "string", "format": "regex"}, "format"),
     ({"type": "string", "pattern": r"(a)\1"}, "pattern"),
     ({"type": "string", "pattern": "("}, "pattern"),
@@ -195,7 +198,7 @@ UNENFORCEABLE = [
 ]
 
 
-@pytest.mark.parametrize(("schema", "keyword"), UNENFORCEABLE, ids=str)
+@pytest.mark.parametrize(("schema", "keyword"), UNENFORCEABLE, ids=lambda value: str(value)[:60])
 def test_a_schema_that_is_not_strict_names_what_it_goes_without_and_keeps_the_rest(playground, schema, keyword):
     whole = {"properties": {"a": schema, "b": {"const": 1}}, "required": ["a", "b"]}
     lenient = from_json_schema(whole, "schema", strict=False)
@@ -203,7 +206,7 @@ def test_a_schema_that_is_not_strict_names_what_it_goes_without_and_keeps_the_re
     assert {json.loads(text)["b"] for text in playground.walks(lenient)} == {1}
 
 
-@pytest.mark.parametrize(("schema", "keyword"), UNENFORCEABLE, ids=str)
+@pytest.mark.parametrize(("schema", "keyword"), UNENFORCEABLE, ids=lambda value: str(value)[:60])
 def test_a_refusal_names_the_keyword_and_its_place(playground, schema, keyword):
     with pytest.raises(RequestError) as refusal:
         playground.compile(spec({"properties": {"a": schema}, "required": ["a"]}))
@@ -242,6 +245,18 @@ def test_optional_members_cost_in_proportion_to_their_number(playground):
     small, large = (len(playground.compile(spec(schema)).serialized) for schema in schemas)
     assert large < 4.5 * small
     assert playground.accepts(spec(schemas[1]), {"m00007": None, "m01999": None})
+
+
+def test_titled_constants_are_not_validated_pair_by_pair(playground, monkeypatch):
+    checked, check = [], Node.accepts
+    monkeypatch.setattr(Node, "accepts", lambda node, value: checked.append(value) or check(node, value))
+    assert playground.accepts(spec({"oneOf": [{"const": n, "title": str(n)} for n in range(200)]}), 199)
+    assert len(checked) < 10 * 200
+
+
+def test_a_schema_with_too_many_rules_is_refused_in_plain_words(playground):
+    with pytest.raises(RequestError, match="more rules than"):
+        playground.compile(spec({"properties": {f"m{n}": {"type": "null"} for n in range(15_000)}}))
 
 
 def test_a_remote_reference_is_refused_and_never_fetched(playground):
@@ -304,7 +319,9 @@ def test_pydantic_reads_what_its_schema_lets_through(playground, annotation, exa
         adapter.validate_json(text)
 
 
-@pytest.mark.parametrize(("annotation", "example"), [(pydantic.HttpUrl, LONG_URL), (datetime.timedelta, "P1DT2H30M")])
+@pytest.mark.parametrize(
+    ("annotation", "example"), [(pydantic.HttpUrl, LONG_URL), (datetime.timedelta, "P1Y35DT2H30S")]
+)
 def test_where_pydantic_checks_more_than_its_schema_says_its_values_can_still_be_written(
     playground, annotation, example
 ):

@@ -52,6 +52,7 @@ def test_a_drawn_gbnf_has_the_same_texts(playground, seed):
         ('root ::= ( | "|") x\nx ::= "x" | # none\ny ::= [|]', ["", "|x"], ["||"]),
         ('root ::= [a-z]+ "a" | "(" root ")"', ["(baa)"], ["(ab)"]),
         ('root ::= word "!"\nword[max_chars=3] ::= [a-z]*', ["abc!"], ["abcd!"]),
+        ('root ::= .+ "." [.] a.b # .\na.b ::= .', ["日\n..😀"], ["a.aa", "..a"]),
         ('root ::= Regex("a+") "a"', ["aaa"], ["a"]),
         ('root ::= "(" root ")" | list\nlist ::= "a" ("," list)?', ["(" + "a," * 2000 + "a)"], ["a,"]),
     ],
@@ -105,6 +106,22 @@ def test_a_structural_tag_has_the_same_texts(playground, format):
 def test_free_text_without_a_marker_ends_where_the_document_begins(playground):
     spec = from_structural_tag({"format": {"type": "sequence", "elements": [ANY, NULL]}}, None)
     assert [playground.accepts(spec, text) for text in (b"so: null", b"null", b"so: ")] == [True, True, False]
+
+
+OBJECT = {"type": "json_schema", "json_schema": {"type": "object"}}
+
+
+@pytest.mark.parametrize(
+    ("before", "valid", "invalid"),
+    [
+        ([ANY, const("Answer: ")], ['so {Answer: {"a": 1}', "Answer: no. Answer: {}"], ["so {}", "Answer: {"]),
+        ([{"type": "regex", "pattern": ".*"}], ['so {"a": 1}', "{}"], ["so", "\n{}"]),
+        ([{"type": "any_text", "excludes": ["!"]}], ['so {"a": 1}', "{}"], ["so", "!{}"]),
+    ],
+)
+def test_free_text_does_not_swallow_the_document_after_it(playground, before, valid, invalid):
+    spec = from_structural_tag({"format": {"type": "sequence", "elements": [*before, OBJECT]}}, None)
+    assert [each for each in valid + invalid if playground.accepts(spec, each.encode())] == valid
 
 
 def test_a_structural_tag_may_dispatch_on_tokens(playground):
