@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 
 import xgrammar
 
-from engine.grammar.lark import NOTHING, Rules, Unenforceable, counted
+from engine.grammar.lark import EMPTY, NOTHING, Rules, Unenforceable, counted
 from engine.grammar.pattern import Patterns, character_range
 
 # xgrammar's kinds of expression
-_BYTES, _SET, _SET_STAR, _EMPTY, _RULE, _SEQUENCE, _CHOICE, _DISPATCH, _REPEAT, _TOKEN, _NOT_TOKEN, _, _REGEX = range(
-    13
-)
+_BYTES, _SET, _SET_STAR, _EMPTY, _RULE, _SEQUENCE, _CHOICE, _DISPATCH, _REPEAT, _TOKEN, _NOT_TOKEN = range(11)
+_REGEX, _SUBSTRING = 12, 13
 _SOURCE_LOCATION = re.compile(r"\[[\d:]+\] \S+:\d+: ")
 _OF_LLAMA_CPP = re.compile(
     r""" "(?:\\.|[^"\\])*" | \[(?:\\.|[^\]\\])*\] | \#[^\n]* | (?P<dot> (?<![\w.-]) \. (?![\w.-]) )
@@ -48,15 +47,18 @@ class Gbnf:
         grammar = _read(text)
         self._data, self._offsets = grammar["grammar_expr_data"], grammar["grammar_expr_indptr"]
         self._names: list[str] = []
-        self._longest: dict[int, int] = {}
+        self._longest: dict[int, float] = {}  # of the rules with options, each of which becomes a terminal
+        self._lazy: set[int] = set()
         self._bodies: dict[int, _Body] = {}
         for number, (name, body, _, _, max_tokens, max_chars, _, lazy, _) in enumerate(grammar["rules"]):
-            if max_tokens >= 0 or lazy:
-                raise Unenforceable(f"`{'lazy' if lazy else 'max_tokens'}` on a grammar's rule is not supported.")
-            if max_chars >= 0:
-                self._longest[number] = max_chars
+            if max_tokens >= 0:
+                raise Unenforceable("`max_tokens` on a grammar's rule is not supported.")
+            if max_chars >= 0 or lazy:
+                self._longest[number] = max_chars if max_chars >= 0 else math.inf
+            if lazy:
+                self._lazy.add(number)
             self._names.append(name)
-            self._bodies[number] = self._body(body)
+            self._bodies[number] = self._body(number, body)
         root = grammar["root_rule_id"]
         self._keep_reachable(root)
         self._check_ends(root)
@@ -69,8 +71,15 @@ class Gbnf:
         start = self._offsets[number]
         return self._data[start], self._data[start + 2 : start + 2 + self._data[start + 1]]
 
-    def _body(self, number: int) -> _Body:
+    def _body(self, rule: int, number: int) -> _Body:
         kind, data = self._expression(number)
+        if kind == _DISPATCH:
+            *pairs, loops, excluded = data
+            markers = [_text(self._expression(each)[1]) for each in pairs[::2] + self._expression(excluded)[1]]
+            free, again = self._patterns.avoiding(markers), (_Element(rule),) * loops
+            heads = (self._rules.concat(free, self._rules.literal(marker)) for marker in markers)
+            calls = [(_Element(head), _Element(body), *again) for head, body in zip(heads, pairs[1::2], strict=False)]
+            return [*calls, (_Element(free),)]
         return [self._elements(each) for each in (data if kind == _CHOICE else [number])]
 
     def _elements(self, number: int) -> tuple[_Element, ...]:
@@ -78,8 +87,7 @@ class Gbnf:
         if kind in (_SEQUENCE, _EMPTY):
             return tuple(element for part in data for element in self._elements(part))
         if kind == _BYTES:
-            text = bytes(byte & 0xFF for byte in data).decode(errors="ignore")
-            return tuple(_Element(self._rules.literal(character)) for character in text)
+            return tuple(_Element(self._rules.literal(character)) for character in _text(data))
         if kind in (_SET, _SET_STAR):
             ranges = "".join(map(character_range, data[1::2], data[2::2])) or r"[^\s\S]"
             symbol = self._rules.regex(f"[{'^' * data[0]}{ranges}]") if data[0] or data[1:] else NOTHING
@@ -91,9 +99,17 @@ class Gbnf:
         if kind in (_TOKEN, _NOT_TOKEN):
             self.tokens.update(data if kind == _TOKEN else ())
             return (_Element(self._rules.tokens(data, negated=kind == _NOT_TOKEN)),)
-        if kind == _REGEX and not data[0]:
-            return (_Element(self._patterns.whole_match(bytes(byte & 0xFF for byte in data[1:]).decode())),)
-        raise Unenforceable("Of a grammar's macros only `Regex`, `Token` and `ExcludeToken` are supported.")
+        if kind == _REGEX:
+            terminal = self._patterns.whole_match(_text(data[1:]))
+            in_string = self._rules.regex(r'[^"\\\x00-\x1f]*') if data[0] else terminal
+            return (_Element(self._rules.both(terminal, in_string)),)
+        if kind == _SUBSTRING:
+            runs, at = [EMPTY], 0  # of chunks, by the one that they end with
+            while at < len(data):
+                chunk, at = _text(data[at + 1 : at + 1 + data[at]]), at + 1 + data[at]
+                runs.append(self._rules.concat(self._rules.either(EMPTY, runs[-1]), self._rules.literal(chunk)))
+            return (_Element(self._rules.either(*runs)),)
+        raise Unenforceable("The macro `TokenTagDispatch` is not supported; use a structural tag.")
 
     def _uses(self, rule: int) -> set[int]:
         return {each.symbol for run in self._bodies[rule] for each in run if isinstance(each.symbol, int)}
@@ -168,13 +184,15 @@ class Gbnf:
             terminal = rules.either(*options)
             if rule in self._longest:
                 terminal = rules.both(terminal, rules.repeat(self._patterns.character, 0, self._longest[rule]))
+            if rule in self._lazy:
+                terminal = rules.without(terminal, self._patterns.extended(terminal))
             self._terminals[rule] = terminal
         return self._terminals[root]
 
     def _as_rules(self, root: int) -> str:
         limited = {rule: self._terminal(rule) for rule in self._longest if rule in self._bodies}
         if None in limited.values():
-            raise Unenforceable("`max_chars` on a recursive rule is not supported.")
+            raise Unenforceable("`max_chars` or `lazy` on a recursive rule is not supported.")
         return self._define({rule: terminal for rule, terminal in limited.items() if terminal})[root]
 
     def _define(self, given: dict[int, str]) -> dict[int, str]:
@@ -189,6 +207,10 @@ class Gbnf:
                 names[rule], [given[rule]] if rule in given else (" ".join(map(spelled, run)) for run in body)
             )
         return names
+
+
+def _text(data: list[int]) -> str:
+    return bytes(byte & 0xFF for byte in data).decode(errors="ignore")
 
 
 def _read(text: str) -> dict[str, Any]:

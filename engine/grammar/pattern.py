@@ -63,6 +63,15 @@ class Patterns:
     def text(self, text: str) -> str:
         return self._rules.literal(self._written(text))
 
+    def avoiding(self, texts: Sequence[str]) -> str:
+        """Texts that hold none of these."""
+        held = self._rules.concat(self.anything, self._rules.either(*map(self.text, texts)), self.anything)
+        return self._rules.without(self.anything, held)
+
+    def extended(self, terminal: str, by: str | None = None) -> str:
+        """The terminal's texts, then a character or a text of `by`, then anything."""
+        return self._rules.concat(terminal, by or self.character, self.anything)
+
     def whole_match(self, pattern: str) -> str:
         """Texts that the pattern matches from start to end."""
         items, mode = _parse(pattern, generous=False)

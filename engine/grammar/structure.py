@@ -206,16 +206,13 @@ class Lowering:
 
     def _yielding(self, way: _Way) -> str:
         """The head, which ends where its rule can begin. Else `.*` would swallow the document after it."""
-        rules, head, anything = self._rules, self._head(way), self._patterns.anything
+        rules, head, extended = self._rules, self._head(way), self._patterns.extended
         if way.terminal == EMPTY or way.rule not in self._leaders:
             return head
         with contextlib.suppress(Unenforceable):  # the probe knows no tokens, and no text runs on into those
-            longer = rules.both(head, rules.concat(head, self._patterns.character, anything))
-            if self._probe.first_bytes(longer):
-                first = sorted(byte for byte in self._probe.first_bytes(self._leaders[way.rule]) if byte < 0x80)
-                return rules.without(
-                    head, rules.concat(head, rules.either(*map(rules.literal, map(chr, first))), anything)
-                )
+            if self._probe.first_bytes(rules.both(head, extended(head))):
+                first = sorted(chr(byte) for byte in self._probe.first_bytes(self._leaders[way.rule]) if byte < 0x80)
+                return rules.without(head, extended(head, rules.either(*map(rules.literal, first))))
         return head
 
     def _text(self, text: str, rest: _Ways) -> _Ways:
@@ -234,12 +231,10 @@ class Lowering:
         return [_Way("", self._rules.concat(symbol, self._rules.either(*each)), rule) for rule, each in heads.items()]
 
     def _free_text(self, excluded: Sequence[str], rest: _Ways) -> _Ways:
-        rules, anything = self._rules, self._patterns.anything
         if not excluded and any(way.rule and self._head(way) == EMPTY for way in rest):
             # Nothing marks where the text ends, so the parser must be free to end it after any character.
             self.may_be_ambiguous = True
-            return self._symbol(rules.add(counted(self._patterns.character, 0, math.inf)), rest)
-        free = rules.without(anything, rules.concat(anything, rules.either(*map(rules.literal, excluded)), anything))
+            return self._symbol(self._rules.add(counted(self._patterns.character, 0, math.inf)), rest)
         # The text is over once an excluded one is whole. Ending the terminal there lets all tools share it.
         for marker in excluded:
             marked = [way._replace(text=way.text[len(marker) :]) for way in rest if way.text.startswith(marker)]
@@ -247,7 +242,7 @@ class Lowering:
                 rest = [way for way in rest if not way.text.startswith(marker)] + [
                     _Way(marker, rule=self._rule(marked))
                 ]
-        return self._symbol(free, rest)
+        return self._symbol(self._patterns.avoiding(excluded), rest)
 
     def _free_tokens(self, excluded: Sequence[int], many: bool, rest: _Ways) -> _Ways:
         one = self._rules.tokens(excluded, negated=True)

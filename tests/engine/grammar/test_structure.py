@@ -62,6 +62,21 @@ def test_gbnf_as_people_write_it(playground, text, valid, invalid):
     assert [each for each in valid + invalid if playground.accepts(from_ebnf(text, None), each.encode())] == valid
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        'root ::= TagDispatch(("<", x), loop_after_dispatch=true, excludes=("bb",))\nx ::= "a" | "ab"',
+        'root ::= TagDispatch(("<a", x), ("<b", x), loop_after_dispatch=false)\nx ::= "a"+',
+        'root ::= TagDispatch(("<", x), loop_after_dispatch=true)\nx ::= "a" x? "b"',
+        'root ::= x "a"\nx[lazy] ::= [ab]* "b"',
+        'root ::= Substring("a", "<b", "a") "b"',
+        'root ::= Regex("a.*", json_string=true)',
+    ],
+)
+def test_xgrammars_macros_have_the_same_texts(playground, text):
+    assert assert_same_language(playground, from_ebnf(text, None), xgrammar.Grammar.from_ebnf(text), 'ab<"', 5)
+
+
 def tag(begin, content, end):
     return {"type": "tag", "begin": begin, "content": content, "end": end}
 
