@@ -27,9 +27,9 @@ _SIZES = (
     "max_position_embeddings",
     "sliding_window",
 )
-# transformers derives some defaults from these.
+# transformers derives some defaults from these. Given the layers' number without their types, it would warn of those.
 _BASIC_KEYS = (
-    *_SIZES,
+    *(key for key in _SIZES if key != "num_hidden_layers"),
     *("rms_norm_eps", "tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window", "max_window_layers"),
 )
 _NULLABLE = ("sliding_window", "num_key_value_heads")  # for these, null does not mean the family's default
@@ -54,10 +54,11 @@ def read_settings(files: ModelFiles, overrides: Settings) -> dict[str, Any]:
 
 def join_settings(source: str, stored: Settings, overrides: Settings) -> dict[str, Any]:
     merged = {**stored, **overrides}
+    family = _family(source, merged)
     settings = {key: value for key, value in merged.items() if key not in (*ROPE_KEYS, "torch_dtype")}
     dtypes = (place.get(key) for place in (overrides, stored) for key in ("dtype", "torch_dtype"))
-    settings["dtype"] = next(filter(None, dtypes), "float32")
-    usual = {"rope_parameters": _defaults(_family(source, merged))["rope_parameters"]}
+    settings["dtype"] = next(filter(None, dtypes), family.dtype)
+    usual = {"rope_parameters": _defaults(family)["rope_parameters"]}
     settings["rope_parameters"] = {
         kind: rope_parameters(usual, stored, overrides, layer_type=kind) for kind in (FULL, SLIDING)
     }

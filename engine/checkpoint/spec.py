@@ -57,6 +57,7 @@ class ModelSpec:
     rms_eps: float
     norm: Norm  # after the last layer
     tied_embeddings: bool
+    stored_vocab: int = 0  # if a tied embedding stores fewer rows than `vocab`; the others repeat its first ones
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float = 0.0  # logits become cap * tanh(logit / cap), unless it is 0

@@ -65,7 +65,8 @@ class Loader:
 
     def table(self, name: str, tokens: Cut, columns: Cut, exact: bool = False) -> Matrix:
         """A matrix whose rows are looked up."""
-        weight = self.projections.weight([(Projection(name), tokens)], columns)
+        stored = self.projections.spec.stored_vocab
+        weight = self.projections.weight([(Projection(name, stored_outputs=stored, run=stored), tokens)], columns)
         if isinstance(weight, Minifloats) or (isinstance(weight, Quantized) and weight.order is not None):
             raise StartupError(f"{name} is an embedding, which may be quantized only to integers without act-order.")
         return self._pack(weight, None, exact)

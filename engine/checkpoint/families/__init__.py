@@ -17,12 +17,13 @@ from engine.checkpoint.families import (
     smollm3,
 )
 from engine.checkpoint.model_config import ModelConfig
-from engine.checkpoint.spec import ModelSpec
+from engine.checkpoint.spec import DType, ModelSpec
 
 
 class Family(NamedTuple):
     model_type: str  # transformers' name for the text model, which tells what keys it has and their defaults
     read: Callable[[ModelConfig], ModelSpec]
+    dtype: DType = "float32"  # where config.json names none
 
 
 FAMILIES: Mapping[str, Family] = MappingProxyType(
@@ -33,7 +34,7 @@ FAMILIES: Mapping[str, Family] = MappingProxyType(
         "Gemma4ForConditionalGeneration": Family("gemma4_text", gemma4.read),
         "Gemma4UnifiedForCausalLM": Family("gemma4_unified_text", gemma4.read),
         "Gemma4UnifiedForConditionalGeneration": Family("gemma4_unified_text", gemma4.read),
-        "GptOssForCausalLM": Family("gpt_oss", gpt_oss.read),
+        "GptOssForCausalLM": Family("gpt_oss", gpt_oss.read, "bfloat16"),
         "GraniteForCausalLM": Family("granite", granite.read),
         "GraniteMoeForCausalLM": Family("granitemoe", granite.read_moe),
         "LlamaForCausalLM": Family("llama", llama.read),

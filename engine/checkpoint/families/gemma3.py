@@ -1,6 +1,7 @@
 """Gemma 3: local and global layers, and a norm after each sublayer too. Its norms are stored less one."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from engine.checkpoint.families import parts
 from engine.checkpoint.layers import Body, FeedForward, Layer, Sublayer
@@ -8,13 +9,18 @@ from engine.checkpoint.model_config import ModelConfig
 from engine.checkpoint.rope import FULL
 from engine.checkpoint.spec import ModelSpec
 
+_IMAGE_TOKEN = 262_144  # every size's tokenizer ends with it, but the embeddings of 1B and 270M end before it
+
 
 def read(config: ModelConfig) -> ModelSpec:
     config.require("use_bidirectional_attention", False)
     config.require("attn_logit_softcapping")
     config.require("partial_rotary_factor", 1)
     kinds = config.layer_types(config.size("sliding_window_pattern", 6))
-    return model(config, (_layer(config, index, kind) for index, kind in enumerate(kinds)), norm_offset=1)
+    spec = model(config, (_layer(config, index, kind) for index, kind in enumerate(kinds)), norm_offset=1)
+    if spec.vocab == _IMAGE_TOKEN and spec.tied_embeddings:
+        return replace(spec, vocab=_IMAGE_TOKEN + 1, stored_vocab=_IMAGE_TOKEN)  # it reads as <pad>
+    return spec
 
 
 def model(config: ModelConfig, layers: Iterable[Layer], norm_offset: float = 0) -> ModelSpec:

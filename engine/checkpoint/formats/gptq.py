@@ -26,8 +26,10 @@ def read(matrix: StoredMatrix, quantization: Quantization) -> Quantized | None:
     if f"{name}.qweight" not in checkpoint:
         return None
     scales, zeros = scales_and_zeros(matrix, scheme)
-    # The offset was taken off modulo the field's size, so a zero point of 0 is stored as all ones.
-    zeros = (zeros + quantization.zero_offset) & (2**scheme.bits - 1)
+    # Symmetric codes have theirs in the middle, which Qwen3.5's checkpoints store as it is, whatever their version.
+    if (zeros != 2 ** (scheme.bits - 1)).any():
+        # The offset was taken off modulo the field's size, so a zero point of 0 is stored as all ones.
+        zeros = (zeros + quantization.zero_offset) & (2**scheme.bits - 1)
     words = checkpoint.read_as(
         f"{name}.qweight", (word_count(matrix, scheme, matrix.inputs), matrix.outputs), torch.int32
     )
@@ -40,10 +42,10 @@ def shared_settings(stored: Settings) -> tuple[int, tuple[str, ...]]:
     """The group size and what stays unquantized, which AWQ gives in the same way."""
     # `dynamic` maps patterns of names to settings of their own, or with "-:" leaves them unquantized.
     dynamic = settings.section(stored, "dynamic")
-    if not all(pattern.startswith("-:") for pattern in dynamic):
+    if any(own and not pattern.startswith("-:") for pattern, own in dynamic.items()):
         raise settings.unsupported("dynamic", dynamic, "the same settings for every quantized projection")
     choice(stored, ["pack_dtype"], ["int32"])
-    skipped = settings.targets("dynamic", [f"re:{pattern.removeprefix('-:')}" for pattern in dynamic])
+    skipped = settings.targets("dynamic", [f"re:{pattern[2:]}" for pattern in dynamic if pattern.startswith("-:")])
     return settings.group_size(stored.get("group_size", 128)), (*settings.left_unquantized(stored), *skipped)
 
 

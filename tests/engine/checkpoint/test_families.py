@@ -1,11 +1,13 @@
 """Each family against transformers, in the layouts and spellings that its checkpoints have."""
 
 import json
+import logging
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from engine.checkpoint.config_json import check_embedding
 from engine.config import Config
 from engine.errors import StartupError
 from engine.model.decoder import Span
@@ -99,6 +101,28 @@ def test_overrides_reach_the_text_model_as_vllms_recipes_give_them(tmp_path):
     rope = {**YARN, "original_max_position_embeddings": 512, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.25}
     for overrides in {"text_config": {"rope_parameters": rope}}, {"rope_parameters": rope}:
         assert resolve(Config(str(folder), hf_overrides=overrides)).max_model_len == 2048
+
+
+def test_gpt_oss_is_bfloat16_though_its_config_names_no_dtype(tmp_path):
+    edit(folder := write_family(tmp_path, "gpt-oss", dtype="bfloat16"), "dtype")
+    assert resolve(Config(str(folder))).target.dtype == "bfloat16"
+
+
+def test_small_gemma3_reads_the_image_token_that_it_does_not_embed_as_padding(tmp_path, load_decoder):
+    image = 262_144
+    decoder = load_decoder(folder := write_family(tmp_path, "gemma3", vocab_size=image, hidden_size=16))
+    check_embedding(decoder.spec, {"<image_soft_token>": image})
+    logits = decoder.forward([Span([7, image, 9], 0, [0], 3)])
+    assert torch.equal(logits[:, image], logits[:, 0])
+    torch.testing.assert_close(logits[:, :image].log_softmax(-1), oracle_logprobs(folder, [7, 0, 9]), atol=3e-4, rtol=0)
+
+
+def test_transformers_is_not_made_to_warn_of_layer_types_that_it_was_never_given(tmp_path, caplog, monkeypatch):
+    folder = write_family(tmp_path, "gemma4")
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    caplog.clear()
+    resolve(Config(str(folder)))
+    assert "Last layer" not in caplog.text
 
 
 def test_experts_may_be_stored_as_one_tensor_or_as_modules(tmp_path, load_decoder):

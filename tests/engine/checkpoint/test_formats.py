@@ -11,6 +11,7 @@ from engine.model.decoder import Span
 from forerun_kernels.select import load_kernels
 from test_support.families import HYBRIDS, oracle_logprobs, write_family
 from test_support.formats import FORMATS, family_for, write_format
+from test_support.quantized import quantize_checkpoint
 
 TOKENS = torch.randint(400, (24,), generator=torch.Generator().manual_seed(0)).tolist()
 CASES = [
@@ -38,6 +39,20 @@ def test_logprobs_agree(tmp_path, load_decoder, family, name):
     torch.testing.assert_close(logprobs(exact), expected, atol=2e-3, rtol=0)
     error = (logprobs(load_decoder(quantized, load_kernels("cpu", threads=1))) - expected).abs().median()
     assert error < (0.25 if family in HYBRIDS else 0.05)  # the logprobs spread over 2.5
+
+
+def test_gptq_as_qwen_publishes_it_for_its_hybrids(tmp_path, load_decoder):
+    """It names no version, yet its zero points have no offset. Some patterns in `dynamic` change nothing."""
+    skip = "q_proj", "k_proj", "v_proj", "o_proj", "out_proj", "in_proj_qkv", "in_proj_z"
+    original = write_family(tmp_path / "model", "qwen3.5-moe")
+    quantized, dequantized = quantize_checkpoint(original, "gptq", 4, 32, version=2, symmetric=True, skip=skip)
+    config = json.loads((path := quantized / "config.json").read_text())
+    del config["quantization_config"]["checkpoint_format"]
+    config["quantization_config"]["dynamic"] = {"lm_head": {}, "model.language_model.embed_tokens": {}, "-:.*attn": {}}
+    path.write_text(json.dumps(config))
+    decoder = load_decoder(quantized, load_kernels("reference"))
+    torch.testing.assert_close(logprobs(decoder), oracle_logprobs(dequantized, TOKENS), atol=2e-3, rtol=0)
+    assert decoder.spec.quantization.ignore == ("lm_head", "re:.*attn")
 
 
 @pytest.mark.parametrize("name", FORMATS)
