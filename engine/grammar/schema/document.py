@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from fractions import Fraction
 from functools import cached_property
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
@@ -51,9 +52,13 @@ class Document:
             if isinstance(value, str) and not self.finds(pattern, value):
                 yield jsonschema.ValidationError("no match")
 
+        def multiple_of(validator: Any, step: float, value: object, schema: object) -> Iterator[Exception]:
+            if validator.is_type(value, "number") and Fraction(repr(value)) % Fraction(repr(step)):  # in decimal
+                yield jsonschema.ValidationError("no multiple")
+
         latest = jsonschema.Draft202012Validator
         # An empty registry, because the default one fetches remote references.
-        extended = jsonschema.validators.extend(latest, {"pattern": pattern})
+        extended = jsonschema.validators.extend(latest, {"pattern": pattern, "multipleOf": multiple_of})
         return extended(self.root, registry=referencing.Registry(), format_checker=latest.FORMAT_CHECKER)
 
     @cached_property

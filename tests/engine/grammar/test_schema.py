@@ -231,6 +231,7 @@ def test_a_schema_without_a_finite_document_is_refused(playground, schema):
         ({"type": "string", "pattern": r"^(?i)\P{L}k$"}, ['"K', "1k"], ["ak"]),
         ({"enum": ["é", "1"], "pattern": r"\p{L}"}, ["é"], ["1"]),
         ({"type": "number", "multipleOf": 0.01}, [19.99, -0.07, 3, 0.1], [0.001, 1.015]),
+        ({"enum": [0.07, 0.075], "multipleOf": 0.01}, [0.07], [0.075]),
         ({"type": "object", "properties": {"a": {"const": None}}, "required": None}, [{}, {"a": None}], [{"a": 1}]),
         ({"type": "string", "uniqueItems": True, "if": {}}, ["a"], [[]]),
     ],
