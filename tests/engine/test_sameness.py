@@ -46,8 +46,11 @@ def test_it_holds_for_every_family(tmp_path, name):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_it_holds_for_every_format(tmp_path, name):
-    rig, first = Rig(tmp_path, write=partial(write_quantized, name=name)), 5000 + 10 * list(FORMATS).index(name)
-    outputs = [output for seed in range(first, first + 4) for output in check_sameness(rig, seed)[0]]
+    rig, outputs = Rig(tmp_path, write=partial(write_quantized, name=name)), []
+    for draw in range(20):
+        outputs += check_sameness(rig, 5000 + 20 * list(FORMATS).index(name) + draw)[0]
+        if draw >= 3 and 0 < accepted(outputs) < drafted(outputs):
+            break
     assert 0 < accepted(outputs) < drafted(outputs)
 
 

@@ -34,7 +34,7 @@ def test_a_missing_model(tmp_path):
 
 
 def test_a_cache_too_small_for_the_context_under_serve_run(tmp_path):
-    keys = [f"model={write_tiny_model(tmp_path)}", "num_gpu_blocks_override=2"]
+    keys = [f"model={write_tiny_model(tmp_path)}", "num_gpu_blocks_override=2", "max_model_len=512"]
     with serve_run("deployments.app:build", *keys, port=free_port()) as server:
         assert "KV cache" in complaint(server)
 

@@ -131,7 +131,7 @@ def test_requests_leave_a_frozen_scheduler_which_is_killed_after_the_step_timeou
         outputs = await run
         assert len(router.serving) == 1
         await until(lambda: app.killed)
-        assert app.killed == [frozen._name]
+        assert app.killed == [frozen._hello.name]
         return outputs
 
     assert Answer.of(asyncio.run(scenario())) == rig.plain(endless(rig))
