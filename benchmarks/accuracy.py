@@ -61,10 +61,11 @@ def _theirs(name: str, dtype: torch.dtype, texts: Sequence[list[int]]) -> Tensor
 
 
 def _row(name: str, logprobs: Tensor, exact: Tensor) -> float:
-    divergence = (exact.exp() * (exact - logprobs)).sum(-1).mean().item()
+    """With experts, the mean is mostly that of the few tokens whose routing a rounding has tipped."""
+    divergences = (exact.exp() * (exact - logprobs)).sum(-1)
     agreeing = (logprobs.argmax(-1) == exact.argmax(-1)).float().mean().item()
-    print(f"| {name} | {divergence:.5f} | {agreeing:.1%} |", flush=True)
-    return divergence
+    print(f"| {name} | {divergences.mean():.2g} | {divergences.median():.2g} | {agreeing:.1%} |", flush=True)
+    return divergences.mean().item()
 
 
 def main(words: Sequence[str] | None = None) -> int:
@@ -81,7 +82,7 @@ def main(words: Sequence[str] | None = None) -> int:
     prompts = [tokenizer.encode(str(text), add_special_tokens=False) for text in rendered]
     texts, same, drafts = _answers(plan, prompts, arguments.max_tokens)
     print(f"{machine.describe()}; {arguments.model}, on {sum(map(len, texts)):,} tokens\n")
-    print("| against transformers in float32 | mean KL divergence | same likeliest token |\n| --- | --- | --- |")
+    print("| against transformers in float32 | mean KL | median KL | same likeliest token |\n" + "| --- " * 4 + "|")
     exact = _theirs(arguments.model, torch.float32, texts)
     theirs = _row("transformers in bfloat16", _theirs(arguments.model, torch.bfloat16, texts), exact)
     ours = _row(f"forerun in {plan.target.dtype}", _ours(plan, texts), exact)

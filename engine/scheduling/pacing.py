@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from engine.scheduling.entry import Entry
 
-STRETCH = 2.8  # a step with prompts against one without: gaps stay under 3×, and prompts get over 60% of the time
+STRETCH = 3.0  # of a step with prompts against one without, at most: estimates fall faster than they rise
 BRISK_SECONDS = 0.1  # of a step with no stream in it, so that a request that arrives waits little
 LONGEST_SECONDS = 2.0  # but up to this for `EFFICIENT_ROWS`, as fewer would stream all the weights for too little
 EFFICIENT_ROWS = 96
@@ -16,6 +16,8 @@ FIRST_ROWS = 4  # beside streams, until a step has been timed
 _NEAR_TOKENS = 1024  # a context this long is taken to double a row's cost. It only has to be the right order.
 _DRIFT = 1.1  # streams whose load has changed by this factor are timed again
 _RETIME_STEPS = 64
+_EARLY_RETIME_STEPS = 6  # until there are `_SURE_TIMINGS`, since one step with few drafts or many says little
+_SURE_TIMINGS = 3
 _GROWTH = 4  # a prompt's step is trusted for this many times its work
 
 
@@ -70,7 +72,8 @@ class Pacer:
 
     def wants_streams_alone(self, streams: Work, prompts: Sequence[Entry]) -> bool:
         """Whether this step should leave the prompts out, to be timed. A new prompt puts that off by one step."""
-        known = self._alone and _alike(streams, self._timed) and self._steps_since_alone < _RETIME_STEPS
+        valid_steps = _RETIME_STEPS if len(self._alone) >= _SURE_TIMINGS else _EARLY_RETIME_STEPS
+        known = self._alone and _alike(streams, self._timed) and self._steps_since_alone < valid_steps
         coming = any(step.streams.rows and not step.prompts.rows for step in self._in_flight)
         due = bool(streams.rows) and not (known or coming)
         self._put_off = due and not self._put_off and not all(entry.started for entry in prompts)

@@ -32,7 +32,7 @@ class _Program:
     """Recorded calls. They hold only addresses, so `owners` keeps the memory behind those alive."""
 
     handle: object
-    owners: list[object] = field(default_factory=list)
+    owners: dict[int, object] = field(default_factory=dict)
 
 
 class _Recording(threading.local):
@@ -250,7 +250,9 @@ class CpuKernels:
         """Run an operation, or add it to the capture. `fields` are those of its struct in csrc/operations.h."""
         if (program := self._recording.program) is not None:
             record(program.handle, fields)
-            program.owners.append(owners)
+            # Storages and not their many views, which would make each garbage collection take several steps' time.
+            kept = (each.untyped_storage() if isinstance(each, Tensor) else each for each in owners)
+            program.owners.update((id(each), each) for each in kept)
         else:
             handle = self._native.new_program()
             record(handle, fields)

@@ -11,6 +11,8 @@
 namespace forerun {
 namespace {
 
+constexpr Index kCacheStagger = 317 << 12;  // the golden section of a huge page, which spreads any number evenly
+
 const KernelSet& kernels_named(const std::string& name) {
   for (const InstructionSet& set : instruction_sets()) {
     if (set.name == name) return *set.kernels;
@@ -47,9 +49,12 @@ Owned<Matrix> Backend::new_matrix(Format format, Index outputs, Index inputs, In
   return {matrix, std::move(pages)};
 }
 
-Owned<Cache> Backend::new_cache(Cache shape) const {
-  Pages pages(kernels.cache_bytes(shape));
-  shape.data = pages.data();
+Owned<Cache> Backend::new_cache(Cache shape) {
+  // All layers' caches fill in step. Each starts elsewhere in its first huge page, or one pass would fault in a new
+  // one for every layer, which takes several steps' time.
+  Index offset = caches_++ * kCacheStagger % kHugePageBytes;
+  Pages pages(offset + kernels.cache_bytes(shape));
+  shape.data = pages.data() + offset;
   return {shape, std::move(pages)};
 }
 

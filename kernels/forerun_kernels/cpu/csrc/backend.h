@@ -36,7 +36,7 @@ class Backend {
   Backend(const std::string& instruction_set, int threads);
 
   Owned<Matrix> new_matrix(Format format, Index outputs, Index inputs, Index group_size);
-  Owned<Cache> new_cache(Cache shape) const;
+  Owned<Cache> new_cache(Cache shape);
   // Bytes a second: the best of a few passes over fresh memory, in one stream or several for each thread.
   double read_bandwidth(Index bytes);
 
@@ -48,6 +48,7 @@ class Backend {
  private:
   // Apart, since a matrix that is freed once it is quantized would break up its copy's huge pages.
   Arena dense_, quantized_;
+  Index caches_ = 0;
 };
 
 }  // namespace forerun

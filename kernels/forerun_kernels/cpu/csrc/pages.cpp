@@ -9,7 +9,6 @@
 namespace forerun {
 namespace {
 
-constexpr Index kHugePageBytes = 2 << 20;
 constexpr Index kArenaBytes = 256 << 20;
 
 Index whole_pages(Index bytes) {

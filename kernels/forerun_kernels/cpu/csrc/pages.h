@@ -7,6 +7,8 @@
 
 namespace forerun {
 
+constexpr Index kHugePageBytes = 2 << 20;
+
 class Pages {
  public:
   Pages() = default;
