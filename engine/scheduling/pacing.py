@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from engine.scheduling.entry import Entry
 
-STRETCH = 3.0  # of a step with prompts against one without, at most: estimates fall faster than they rise
+STRETCH = 2.9  # a step with prompts against one without: gaps stay under 3×, and prompts get over 60% of the time
 BRISK_SECONDS = 0.1  # of a step with no stream in it, so that a request that arrives waits little
 LONGEST_SECONDS = 2.0  # but up to this for `EFFICIENT_ROWS`, as fewer would stream all the weights for too little
 EFFICIENT_ROWS = 96

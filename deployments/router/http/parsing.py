@@ -15,6 +15,7 @@ MAX_VALUES = 1 << 21
 MAX_CONTAINERS = 1 << 18
 _LONGEST_PARAM = 200
 _SHOWN_CHARACTERS = 20
+_PIECE = 1 << 18  # of a body, scanned in one call. A call holds the GIL, and so stops every stream.
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{},')
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
@@ -24,7 +25,7 @@ def parse_json(body: bytes | bytearray) -> dict[str, Any]:
     encoding = json.detect_encoding(body)
     _check_structure(body if encoding.startswith("utf-8") else _decode(body, encoding).encode())
     text = _decode(body, encoding)
-    needs_check = _SURROGATE.search(text) is not None
+    needs_check = any(_SURROGATE.search(text, start, start + _PIECE + 3) for start in range(0, len(text), _PIECE))
 
     def read_float(spelling: str) -> float:
         nonlocal needs_check
@@ -33,7 +34,7 @@ def parse_json(body: bytes | bytearray) -> dict[str, Any]:
         return number
 
     try:
-        # The parser holds the GIL, and so stops every stream, except while it calls a function written in Python.
+        # The parser holds the GIL too, except while it calls a function written in Python.
         data = json.loads(
             text,
             parse_float=read_float,
@@ -70,8 +71,12 @@ def _decode(body: bytes | bytearray, encoding: str) -> str:
 
 def _check_structure(body: bytes | bytearray) -> None:
     """Bound the parser's work before it starts."""
-    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    structure, escaping = bytearray(), False
+    for start in range(0, len(body), _PIECE):
+        piece = (b"\\" * escaping + body[start : start + _PIECE]).replace(b"\\\\", b"")
+        escaping = piece.endswith(b"\\")
+        structure += piece.replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    marks = np.frombuffer(structure, np.uint8)
     quotes = marks == ord('"')
     marks = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
     if len(marks) > MAX_VALUES:
