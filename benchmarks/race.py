@@ -13,6 +13,8 @@ from benchmarks.report import Report
 from benchmarks.rows import DECODING, PROMPTS, STREAMS, THROUGHPUT, Goal, Lane, Prompts, Row
 from benchmarks.servers import Setting, forerun
 from deployments.cli.bench.comparison import SPECULATION_OFF
+from engine.config import Config
+from engine.resolve import resolve
 
 # In this order, no more than two of forerun's servers are ever in memory.
 ROWS = ("plain", "chat", "sampled", "edit", "json", "prompts", "four", "streams", "grammar")
@@ -158,11 +160,11 @@ def make_rows(arguments: argparse.Namespace) -> list[Row]:
     return [row for name in ROWS if name in arguments.rows and (row := getattr(race, name)()).goals]
 
 
-def _add_bandwidth(report: Report, weights: Path | None) -> None:
+def _add_bandwidth(report: Report, model: str, weights: Path | None) -> None:
     least, bandwidth, most = (figure(report.bandwidths) for figure in (min, median, max))
     report.facts["memory bandwidth"] = f"{bandwidth / 1e9:.1f} GB/s (from {least / 1e9:.0f} to {most / 1e9:.0f})"
     plain = next((results.standings() for results in report.results if results.row.title == PLAIN_ROW), {})
-    if weights and weights.is_file() and PLAIN in plain:
+    if weights and weights.is_file() and PLAIN in plain and not resolve(Config(model)).has_experts:
         streamed = plain[PLAIN].speed * weights.stat().st_size
         report.facts["plain decoding reads"] = (
             f"{streamed / 1e9:.1f} GB/s, {streamed / bandwidth:.0%} of that (goal: 75%)"
@@ -176,7 +178,7 @@ def main() -> int:
         make_rows(arguments),
         arguments.out,
         every_rival=arguments.every_peer,
-        conclude=lambda report: _add_bandwidth(report, arguments.gguf),
+        conclude=lambda report: _add_bandwidth(report, arguments.model, arguments.gguf),
     )
 
 
