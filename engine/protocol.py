@@ -123,6 +123,7 @@ class Step(NamedTuple):
     starts: tuple[Start, ...] = ()
     grants: tuple[Grant, ...] = ()
     draft_budget: int = 0  # rows left for drafts
+    prompts_compete: bool = False  # several are being read, or have seats and wait to be
 
 
 class Logprobs(NamedTuple):

@@ -63,12 +63,15 @@ class LengthController:
         streams = self._plain.rows
         return min(_SHARED_CATCH_UP_ROWS * streams, _CATCH_UP_ROWS) if streams > 1 else _CATCH_UP_ROWS
 
-    def begin_step(self, positions: Sequence[int], prompt_rows: int, budget: int) -> None:
-        """`positions` are those of the decoding requests' last tokens, whether they may draft or not."""
+    def begin_step(self, positions: Sequence[int], prompt_rows: int, budget: int, prompts_compete: bool = False) -> None:
+        """`positions` are those of the decoding requests' last tokens, whether they may draft or not.
+
+        While prompts compete, they fill every step, and a stream's token costs one row. No draft is cheaper than that.
+        """
         self._plain = Work.of((position, 1) for position in positions)
         self._prompt_rows = prompt_rows
         baseline_due = self._steps >= self._next_baseline.get(len(positions).bit_length(), 0) and not prompt_rows
-        self._budget = 0 if self.adaptive and (baseline_due or self._guessing_debt > 0) else budget
+        self._budget = 0 if self.adaptive and (baseline_due or prompts_compete or self._guessing_debt > 0) else budget
         self._rows = len(positions) + prompt_rows
         self._model_seconds = 0.0
         # Prompt rows cost the same with or without drafts, so they stay out of the ratio.

@@ -120,7 +120,8 @@ class Scheduler:
         grants: list[Grant] = [entry.grant(number, 1, lend(entry, entry.wish())) for entry in decoding]
         grants += [entry.grant(number, rows, entry.planned + rows) for entry, rows in chunks.items()]
         draft_budget = self._capacity.token_budget - len(decoding) - sum(chunks.values())
-        step = Step(number, tuple(self._departures), arrivals, starts, tuple(grants), draft_budget)
+        competing = len(prompts) + min(len(self._waiting), self._seats - len(self._running)) if prompts else 0
+        step = Step(number, tuple(self._departures), arrivals, starts, tuple(grants), draft_budget, competing > 1)
 
         self._departures.clear()
         self._in_flight.append(self._running.copy())

@@ -70,10 +70,10 @@ class Speculation:
         if self._drafting.pop(generation, None):
             self._chain.end(generation)
 
-    def propose(self, turns: Sequence[Turn], budget: int) -> None:
+    def propose(self, turns: Sequence[Turn], budget: int, prompts_compete: bool) -> None:
         positions = [turn.generation.computed for turn in turns if turn.decodes]
         prompt_rows = sum(turn.prompt_rows for turn in turns)
-        self.controller.begin_step(positions, prompt_rows, budget)
+        self.controller.begin_step(positions, prompt_rows, budget, prompts_compete)
         resting = not self.controller.has_budget or len(turns) > (self._largest_batch or len(turns))
         drafts = []
         for turn in turns:

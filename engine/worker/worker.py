@@ -60,15 +60,16 @@ class Worker:
     def execute(self, step: Step) -> StepResult:
         wait = 0.0 if self._idle_since is None else self._clock() - self._idle_since
         turns = self._apply(step)
-        outputs, rows, seconds = self._run(turns, step.draft_budget) if turns else ([], 0, Phases())
+        outputs, rows, seconds = self._run(turns, step) if turns else ([], 0, Phases())
         outputs, self._notices = outputs + self._notices, []
         self._idle_since = self._clock() if self._generations else None
         speedup = self._speculation.controller.speedup
         return StepResult(step.number, tuple(outputs), rows, seconds._replace(wait=wait), speedup)
 
-    def _run(self, turns: list[Turn], draft_budget: int) -> tuple[list[Output], int, Phases]:
+    def _run(self, turns: list[Turn], step: Step) -> tuple[list[Output], int, Phases]:
         started = self._clock()
-        self._speculation.propose(turns, min(draft_budget, KEPT_ROWS) if self._states else draft_budget)
+        budget = min(step.draft_budget, KEPT_ROWS) if self._states else step.draft_budget
+        self._speculation.propose(turns, budget, step.prompts_compete)
         generations, spans = [turn.generation for turn in turns], [turn.span() for turn in turns]
         if self._states:
             spans = self._states.attach(generations, spans)

@@ -80,3 +80,15 @@ def test_disable_by_batch_size_rests_speculation_in_larger_batches(rig, running,
     requests = [rig.request(id=str(index), ignore_eos=True) for index in range(running)]
     engine = rig.engine(model="twin", speculative={"disable_by_batch_size": 2}, prefix_caching=False)
     assert (drafted(engine.run(requests)["0"]) > 0) == drafts
+
+
+@pytest.mark.parametrize(("prompts", "drafts"), [(1, True), (2, False)])
+def test_a_stream_drafts_beside_one_prompt_but_not_while_several_compete(rig, prompts, drafts):
+    stream = rig.request(max_tokens=400, ignore_eos=True)
+    engine = rig.engine([Scripted({"r": rig.plain(stream).tokens})], adaptive=True, ceiling=2, token_budget=16)
+    engine.scheduler.add([stream])
+    for _ in range(10):
+        engine.step()
+    engine.scheduler.add([rig.request([5 + i] * 400, str(i), max_tokens=1) for i in range(prompts)])
+    beside = [[output for output in engine.step() if output.request_id == "r"] for _ in range(20)]
+    assert any(map(drafted, beside[3:])) == drafts
