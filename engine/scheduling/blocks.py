@@ -4,6 +4,9 @@ from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Sequence
 
+_MANY = 32  # blocks taken at once
+_RUN = 4  # of them between two gaps
+
 
 class BlockPool:
     """Every block is held by requests, or free and *cached*, or free and *empty*.
@@ -40,9 +43,17 @@ class BlockPool:
         return changes
 
     def take(self, count: int) -> list[int]:
-        """Private blocks, at most `free` of them."""
+        """Private blocks, at most `free` of them.
+
+        A long prompt leaves gaps for the streams beside it. Past its end, memory may be untouched in every layer, and
+        the step that went there would take several steps' time.
+        """
         self.keep_empty(count)
-        blocks = [self._empty.pop() for _ in range(count)]
+        spare = min(count // _RUN, len(self._empty) - count) if count >= _MANY else 0
+        blocks = [self._empty.pop() for _ in range(count + spare)]
+        gaps = slice(0, spare * (_RUN + 1), _RUN + 1)
+        self._empty += reversed(blocks[gaps])
+        del blocks[gaps]
         for block in blocks:
             self._holders[block] = 1
         return blocks

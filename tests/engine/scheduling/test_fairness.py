@@ -5,6 +5,7 @@ from statistics import median
 
 import pytest
 
+from engine.scheduling.blocks import BlockPool
 from engine.scheduling.pacing import BRISK_SECONDS, EFFICIENT_ROWS, LONGEST_SECONDS
 from test_support.strict_worker import CachelessWorker, Pipeline, make_capacity, make_request
 
@@ -123,3 +124,12 @@ def test_with_no_stream_a_step_is_as_short_as_efficiency_allows(rows_a_second, s
 def test_a_worker_too_slow_for_any_allowance_still_advances():
     pipeline = Pipeline(LARGE, CachelessWorker, seconds=lambda positions: 100.0 * len(positions))
     assert until_answered(pipeline, make_request("long", prompt(500), 1))
+
+
+@pytest.mark.parametrize("total", [100, 110, 1000])
+def test_streams_beside_a_long_prompt_take_blocks_among_its_own(total):
+    pool = BlockPool(total)
+    taken = pool.take(100)
+    later = [pool.take(1)[0] for _ in range(total - 100)]
+    assert sorted(taken + later) == list(range(total))
+    assert all(block < max(taken) for block in later[:25])
