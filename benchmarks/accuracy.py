@@ -9,9 +9,11 @@ import gc
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import machine
@@ -53,11 +55,22 @@ def _ours(plan: Plan, texts: Sequence[list[int]]) -> Tensor:
     return torch.cat([decoder.forward([span]).cpu().log_softmax(-1) for span in spans])
 
 
+class _WideProducts(TorchFunctionMode):
+    """torch sums bfloat16 products in float32 anyway, but is very slow at it on processors without that type."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.linear and args[0].dtype == torch.bfloat16:
+            return func(*(each if each is None else each.float() for each in args), **kwargs or {}).bfloat16()
+        return func(*args, **kwargs or {})
+
+
 @torch.no_grad()
 def _theirs(name: str, dtype: torch.dtype, texts: Sequence[list[int]]) -> Tensor:
     gc.collect()
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-    return torch.cat([model(torch.tensor([text]), use_cache=False).logits[0].float().log_softmax(-1) for text in texts])
+    with _WideProducts():
+        logits = [model(torch.tensor([text]), use_cache=False).logits[0] for text in texts]
+    return torch.cat(logits).float().log_softmax(-1)
 
 
 def _row(name: str, logprobs: Tensor, exact: Tensor) -> float:
@@ -72,10 +85,11 @@ def main(words: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", help="Memory must hold it in float32.")
     parser.add_argument("--max-tokens", type=at_least(1), default=48, help="Of each answer. Default: 48.")
+    parser.add_argument("--workloads", nargs="+", choices=_WORKLOADS, default=_WORKLOADS, help="Default: all.")
     arguments = parser.parse_args(words)
     plan = resolve(Config(arguments.model, max_model_len=_MAX_MODEL_LEN))
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-    conversations = (WORKLOADS[name]()[0].body["messages"] for name in _WORKLOADS)
+    conversations = (WORKLOADS[name]()[0].body["messages"] for name in arguments.workloads)
     rendered = (
         tokenizer.apply_chat_template(each, add_generation_prompt=True, tokenize=False) for each in conversations
     )

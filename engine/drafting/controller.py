@@ -63,7 +63,9 @@ class LengthController:
         streams = self._plain.rows
         return min(_SHARED_CATCH_UP_ROWS * streams, _CATCH_UP_ROWS) if streams > 1 else _CATCH_UP_ROWS
 
-    def begin_step(self, positions: Sequence[int], prompt_rows: int, budget: int, prompts_compete: bool = False) -> None:
+    def begin_step(
+        self, positions: Sequence[int], prompt_rows: int, budget: int, prompts_compete: bool = False
+    ) -> None:
         """`positions` are those of the decoding requests' last tokens, whether they may draft or not.
 
         While prompts compete, they fill every step, and a stream's token costs one row. No draft is cheaper than that.
