@@ -60,7 +60,8 @@ class _WideProducts(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.nn.functional.linear and args[0].dtype == torch.bfloat16:
-            return func(*(each if each is None else each.float() for each in args), **kwargs or {}).bfloat16()
+            wide: list[Any] = [each if each is None else each.float() for each in args]
+            return func(*wide, **kwargs or {}).bfloat16()
         return func(*args, **kwargs or {})
 
 
