@@ -55,6 +55,7 @@ def stream_all(server, requests, midway=lambda: None):
 def check_unread_stream_pauses(server):
     """Unchecked, its 60 MB would pile up on the way. The model's context must exceed 4,000 tokens."""
     body = {"prompt": "Hello", "max_tokens": 4000, "n": 16, "logprobs": 20, "ignore_eos": True, "stream": True}
+    body["num_speculative_tokens"] = 4  # the router counts unread steps, which long drafts would fill with any number
     before = server.metric("generation_tokens_total")
     with server.http.stream("POST", "/v1/completions", json=body) as response:
         lines = response.iter_lines()

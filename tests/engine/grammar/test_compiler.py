@@ -14,7 +14,8 @@ from test_support.grammars import accepts
 
 # The value makes the pattern backtrack for ever, and every count of members needs rules of its own.
 ENDLESS = from_json_schema({"enum": ["a" * 80 + "b"], "pattern": "^(a+)+$"}, "slow")
-SWELLING = from_json_schema({"properties": {str(n): {} for n in range(3000)}, "maxProperties": 2000}, "large")
+COUNTED = ({"properties": {f"{group}.{n}": {} for n in range(100)}, "maxProperties": 90} for group in range(300))
+SWELLING = from_json_schema({"prefixItems": list(COUNTED)}, "large")
 
 
 class Session:
