@@ -54,6 +54,11 @@ class Config:
     )
     hf_overrides: dict[str, Any] | None = _setting(None, "JSON that overrides keys of the model's config.json.")
     chat_template: str | None = _setting(None, "A Jinja chat template, or a file that holds one.")
+    default_chat_template_kwargs: dict[str, Any] | None = _setting(
+        None, "JSON with variables for the chat template. A request's own win."
+    )
+    tool_call_parser: str | None = _setting(None, "The format of tool calls. Default: what the chat template shows.")
+    reasoning_parser: str | None = _setting(None, "The format of thinking. Default: what the chat template shows.")
     generation_config: str = _setting(
         "auto", "Sampling defaults: `auto` (the model's), `vllm` (neutral), or a folder with generation_config.json."
     )
@@ -64,6 +69,7 @@ class Config:
         (), "Bearer tokens, of which requests must carry one. Default: `FORERUN_API_KEY` or `VLLM_API_KEY`, if set."
     )
     disable_log_requests: bool = _setting(False, "Do not log a line for each request that ends.")
+    disable_log_stats: bool = _setting(False, "Do not log a summary of the traffic every ten seconds.")
     max_log_len: int = _setting(0, "How many of the prompt's token ids that line shows.", 0)
 
     max_num_seqs: int = _setting(64, "Most requests that run at once.", 1)
@@ -91,6 +97,7 @@ class Config:
     )
     enforce_eager: bool = _setting(False, "On a GPU, launch each kernel by itself instead of replaying CUDA graphs.")
     step_timeout: float = _setting(120.0, "Seconds after which a step counts as hung.", 1)
+    otlp_traces_endpoint: str | None = _setting(None, "Send a span for each request to this OpenTelemetry collector.")
     metrics_prefix: str = _setting("forerun", "What metric names start with, before a colon.")
 
     @property

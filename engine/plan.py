@@ -31,6 +31,7 @@ class Plan:
     eos_ids: tuple[int, ...]
     sampling_defaults: Sampling
     draft: DraftSpec | None = None
+    max_new_tokens: int | None = None  # the limit of a request that names none
     replicas_per_machine: int = 1  # on CPUs, they divide its cores and its memory
 
     @property

@@ -57,6 +57,8 @@ class Request:
     max_draft_tokens: int | None = None  # this request's ceiling; 0 turns speculation off
     cache_salt: str = ""
     priority: int = 0  # lower goes first
+    trace_parent: str = ""  # the caller's W3C `traceparent`, as it was sent
+    trace_state: str = ""
     generated: tuple[int, ...] = ()  # it resumes after these, which did not end it; never with `score_prompt`
     quarantined: bool = False  # it may be what killed a replica, so its next tokens are made with nothing beside it
 

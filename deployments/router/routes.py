@@ -24,6 +24,7 @@ from deployments.router.http.encoding import json_response
 from deployments.router.http.errors import handle_errors
 from deployments.router.http.exchange import JsonRoute
 from deployments.router.http.gate import Admitted, Gate
+from deployments.router.http.mounting import mounted
 from deployments.router.http.validation import Validator
 from engine.grammar.compiler import GrammarCompiler
 from engine.plan import Plan
@@ -53,6 +54,7 @@ def create_app(plan: Plan, backend: Backend) -> FastAPI:
     app.state.validator = Validator()
     handle_errors(app)
     app.add_middleware(Gate, backend=backend, key_digests=plan.config.api_key)
+    app.add_middleware(mounted, config=plan.config)
     app.include_router(_generation_routes(plan, backend, intake, compiler))
     app.include_router(_token_routes(intake))
     app.include_router(_status_routes(plan, backend, intake, app.version))

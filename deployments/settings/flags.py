@@ -87,7 +87,6 @@ INERT = (
     Flag("spec_decoding_acceptance_method", "Acceptance is always exact."),
     Flag("guided_decoding_backend", "llguidance matches every grammar, and xgrammar reads GBNF."),
     Flag("enable_auto_tool_choice", "Tool calls are always on.", bool),
-    Flag("tool_call_parser", "The format of tool calls comes from the chat template."),
 )
 
 STAGES = Flag("pipeline_parallel_size", "Stages of a pipeline.", int)

@@ -59,7 +59,7 @@ class ThinkingParser:
 
     def __init__(self, stage: Stage, drops_strays: bool = False) -> None:
         self._filters = (_TagFilter(), _TagFilter()) if drops_strays else None
-        self._stage = stage
+        self.stage = stage
         self._held = ""  # it could become a tag
         self._gap = 0  # line feeds that may still be dropped
 
@@ -68,24 +68,24 @@ class ThinkingParser:
         thought, answer = self._split(text, last)
         if self._filters is None:
             return thought, answer
-        return self._filters[0].feed(thought, last or self._stage is Stage.ANSWERING), self._filters[1].feed(
+        return self._filters[0].feed(thought, last or self.stage is Stage.ANSWERING), self._filters[1].feed(
             answer, last
         )
 
     def _split(self, text: str, last: bool) -> tuple[str, str]:
         text, self._held = self._held + text, ""
-        if self._stage is Stage.BEFORE:
+        if self.stage is Stage.BEFORE:
             if text.startswith(OPENING):
-                text, self._stage = text.removeprefix(OPENING), Stage.THINKING
+                text, self.stage = text.removeprefix(OPENING), Stage.THINKING
             elif OPENING.startswith(text) and not last:
                 text, self._held = "", text
             else:
-                self._stage = Stage.ANSWERING
-        if self._stage is not Stage.THINKING:
+                self.stage = Stage.ANSWERING
+        if self.stage is not Stage.THINKING:
             return "", self._past_gap(text)
         thought, closed, answer = text.partition(CLOSING)
         if closed:
-            self._stage, self._gap = Stage.ANSWERING, len(_GAP)
+            self.stage, self._gap = Stage.ANSWERING, len(_GAP)
         elif not last:
             self._held = next(CLOSING[:n] for n in reversed(range(len(CLOSING))) if thought.endswith(CLOSING[:n]))
         return thought.removesuffix(self._held), self._past_gap(answer)

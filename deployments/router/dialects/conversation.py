@@ -16,7 +16,10 @@ from engine.text.tools import Tool, ToolFormat, pick_format
 def offered_tools(body: Conversation) -> list[Tool]:
     """With `tool_choice: "none"` the model is not told of any, so that it does not write a call as text."""
     functions = [] if body.tool_choice == "none" else [tool.function for tool in body.tools]
-    return [Tool(function.name, function.parameters, function.description, function.strict) for function in functions]
+    return [
+        Tool(each.name, each.parameters, each.description, each.strict, f"tools[{index}].function.parameters")
+        for index, each in enumerate(functions)
+    ]
 
 
 def render_conversation(body: Conversation, template: ChatTemplate) -> str:

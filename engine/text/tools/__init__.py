@@ -1,8 +1,10 @@
 """Tool calls: how a model writes them, the grammar that holds it to that, and the parser that reads them back."""
 
-from engine.text.tools.formats import Tool, ToolFormat, pick_format
-from engine.text.tools.grammar import Named, ToolChoice, tools_grammar
-from engine.text.tools.parser import Arguments, CallStart, Content, ToolCallParser, ToolEvent
+from engine.text.conversation import Named, Tool, ToolChoice
+from engine.text.events import Arguments, CallStart, Content
+from engine.text.tools.formats import ToolFormat, pick_format
+from engine.text.tools.grammar import tools_grammar
+from engine.text.tools.parser import ToolCallParser, ToolEvent
 
 __all__ = [
     "Arguments",

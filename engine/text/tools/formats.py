@@ -4,14 +4,8 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
 
-
-class Tool(NamedTuple):
-    name: str
-    parameters: dict[str, Any] | None = None  # a JSON schema; None for a function without arguments
-    description: str | None = None
-    strict: bool = True  # refuse `parameters` that cannot be enforced in full
+from engine.text.conversation import Tool
 
 
 @dataclass(frozen=True)

@@ -3,20 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
 
 from engine.errors import RequestError
 from engine.grammar.spec import GrammarSpec, Structure, from_structure
-from engine.text.tools.formats import Tool, ToolFormat
+from engine.text.conversation import Named, Tool, ToolChoice
+from engine.text.tools.formats import ToolFormat
 
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
-
-
-class Named(NamedTuple):
-    name: str
-
-
-ToolChoice = Literal["auto", "required"] | Named
 
 
 def tools_grammar(
@@ -30,7 +23,7 @@ def tools_grammar(
     """`answer` holds a reply that calls nothing, and free text holds no `markup`. A named function is called once."""
     _check(format, tools, choice)
     named = choice.name if isinstance(choice, Named) else None
-    options = [_call(format, tool, index) for index, tool in enumerate(tools) if named in (None, tool.name)]
+    options = [_call(format, tool) for tool in tools if named in (None, tool.name)]
     calls: Structure = {"type": "or", "elements": options}
     if parallel and named is None and format.separator is not None:
         calls = {"type": "tags_with_separator", "tags": options, "separator": format.separator, "at_least_one": True}
@@ -56,13 +49,13 @@ def _check(format: ToolFormat, tools: Sequence[Tool], choice: ToolChoice) -> Non
         )
 
 
-def _call(format: ToolFormat, tool: Tool, index: int) -> Structure:
+def _call(format: ToolFormat, tool: Tool) -> Structure:
     arguments = {
         "type": "json_schema",
         "json_schema": tool.parameters or _NO_ARGUMENTS,
         "within": {"type": "object"},
         "strict": tool.strict,
-        "param": f"tools[{index}].function.parameters",
+        "param": tool.param,
     }
     return {"type": "tag", "begin": format.head(tool.name), "content": arguments, "end": format.tail}
 

@@ -1,27 +1,10 @@
 """Reads tool calls out of a reply as it streams. The reply has followed `tools_grammar`, but may be cut short."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
-from engine.text.tools.formats import Tool, ToolFormat
-
-
-@dataclass(frozen=True)
-class Content:
-    text: str
-
-
-@dataclass(frozen=True)
-class CallStart:
-    index: int
-    name: str
-
-
-@dataclass(frozen=True)
-class Arguments:
-    index: int
-    text: str
-
+from engine.text.conversation import Tool
+from engine.text.events import Arguments, CallStart, Content
+from engine.text.tools.formats import ToolFormat
 
 ToolEvent = Content | CallStart | Arguments
 
