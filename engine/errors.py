@@ -17,6 +17,16 @@ class GrammarFailed(Exception):
     """A request's grammar cannot go on, as when it passes its budget of work. It would do so again."""
 
 
-def too_long(max_model_len: int, need: str, param: str) -> RequestError:
+class TooLong(RequestError):
+    """A request needs at least `tokens`, and may have `limit`."""
+
+    def __init__(self, message: str, param: str, limit: int, tokens: int) -> None:
+        super().__init__(message, param)
+        self.limit = limit
+        self.tokens = tokens
+
+
+def too_long(max_model_len: int, tokens: int, need: str, param: str) -> TooLong:
     """Clients that shorten their prompts look for these opening words."""
-    return RequestError(f"This model's maximum context length is {max_model_len} tokens, but {need}.", param)
+    message = f"This model's maximum context length is {max_model_len} tokens, but {need}."
+    return TooLong(message, param, max_model_len, tokens)

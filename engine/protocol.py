@@ -36,6 +36,14 @@ class Stopping:
     shown_tokens: tuple[int, ...] = ()  # but these do: they are tags that the router's parsers must see
 
 
+class ThinkingBudget(NamedTuple):
+    """Thinking that opens the reply is closed by force once it has this many tokens."""
+
+    tokens: int
+    opening: str  # empty if the prompt ends inside the thinking
+    closing: str
+
+
 @dataclass(frozen=True)
 class Grammar:
     key: str  # equal keys mean equal grammars
@@ -52,11 +60,16 @@ class Request:
     stopping: Stopping
     logprobs: int | None = None  # report logprobs, with this many alternatives
     score_prompt: bool = False  # report them for the prompt too, which then cannot come from the prefix cache
+    prompt_logprobs: int | None = None  # the prompt's then have ranks, and this many alternatives instead
+    logprob_token_ids: tuple[int, ...] = ()  # the answer's alternatives, instead of the likeliest
+    bad_words: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the answer may not hold
+    thinking_budget: ThinkingBudget | None = None
     grammar: Grammar | None = None
     prediction: str | None = None
     max_draft_tokens: int | None = None  # this request's ceiling; 0 turns speculation off
     cache_salt: str = ""
     priority: int = 0  # lower goes first
+    public_id: str = ""
     trace_parent: str = ""  # the caller's W3C `traceparent`, as it was sent
     trace_state: str = ""
     generated: tuple[int, ...] = ()  # it resumes after these, which did not end it; never with `score_prompt`
@@ -131,6 +144,7 @@ class Step(NamedTuple):
 class Logprobs(NamedTuple):
     logprob: float
     top: tuple[tuple[int, float], ...]
+    rank: int = 0  # from 1, where it was asked for
 
 
 class Finish(NamedTuple):
@@ -138,6 +152,7 @@ class Finish(NamedTuple):
     cut: int = 0  # bytes to drop from the end of the text: from a stop string on, or the ending token's
     stop: str | int | None = None  # the request's stop string or stop token that matched
     error: str = ""
+    clients_fault: bool = False  # of the error
 
 
 class Output(NamedTuple):

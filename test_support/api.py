@@ -152,6 +152,20 @@ class Served:
     def complete(self, prompt="Hello", **fields):
         return self.http.post("/v1/completions", json={"prompt": prompt, **fields})
 
+    def respond(self, input="Hello", **fields):
+        return self.http.post("/v1/responses", json={"input": input, **fields})
+
+    def message(self, messages=HELLO, **fields):
+        return self.http.post("/v1/messages", json={"messages": messages, **fields})
+
+    def anthropic(self, api_key="none"):
+        import anthropic  # it takes a second, and few tests need it
+
+        transport = anthropic.DefaultHttpxClient(trust_env=False)
+        return anthropic.Anthropic(
+            base_url=str(self.http.base_url), api_key=api_key, max_retries=0, http_client=transport
+        )
+
     def last_prompt(self):
         return self.http.post("/detokenize", json={"tokens": self.backend.requests[-1].prompt}).json()["prompt"]
 
@@ -198,6 +212,16 @@ def chunks_of(response):
     *events, end, rest = response.text.split("\n\n")
     assert (end, rest) == ("data: [DONE]", "")
     return [strict_json(event.removeprefix("data: ")) for event in events]
+
+
+def events_of(response):
+    """The events of a stream in which each is named after its type."""
+    assert response.status_code == 200, response.text
+    *blocks, rest = response.text.split("\n\n")
+    assert rest == ""
+    events = [strict_json(block.partition("\ndata: ")[2]) for block in blocks]
+    assert [block.partition("\n")[0] for block in blocks] == [f"event: {event['type']}" for event in events]
+    return events
 
 
 def refusal_of(response, status=400):

@@ -9,6 +9,7 @@ import random
 import jsonschema
 
 from engine.grammar.spec import from_json_schema, from_regex
+from engine.protocol import ThinkingBudget
 from test_support.engine import Answer, Scripted
 from test_support.grammars import random_schema
 
@@ -37,6 +38,10 @@ def draw_request(rig, rng, id, stem):
         include_stop=[True],
         skip_special_tokens=[False],
         score_prompt=[True],
+        prompt_logprobs=[0, 2],
+        logprob_token_ids=[(9, 4)],
+        bad_words=[((5,), (6, 6), (7, 8, 9)), tuple((token, token) for token in range(300))],
+        thinking_budget=[ThinkingBudget(3, "", "</think>")],
         max_draft_tokens=[0, 1, 4],
         cache_salt=["a"],
         priority=[-1, 1],

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tokenizers import Tokenizer, normalizers
 
-from engine.errors import RequestError
+from engine.errors import RequestError, TooLong
 from engine.text.markup import ESCAPE, Markup, Rendered
 from engine.text.stream import TextOffsets
 from engine.vocabulary import Vocabulary
@@ -86,10 +86,12 @@ class PromptEncoder:
             count += len(tokens)
             if count > limit + limit // 2:
                 read = start + len(piece)
-                raise RequestError(
+                raise TooLong(
                     f"The limit is {limit} tokens, but the first {read} of the text's {len(text)} characters "
                     f"already have {count}.",
                     param,
+                    limit,
+                    count,
                 )
 
     def _check_dropped(self, text: str, tokens: Sequence[int], param: str) -> None:

@@ -14,12 +14,17 @@ import numpy as np
 
 from engine.model.inputs import NO_SLOT
 from engine.protocol import Finish, Request, Start
+from engine.worker.bad_words import BadWords
 from engine.worker.stops import StopStrings
+from engine.worker.thinking_budget import ThinkingMeter
 from forerun_kernels.sampling import Mask, Sampled, SampleRow, SampleRule, mask_allows, pack_mask
 
 if TYPE_CHECKING:
     from engine.grammar.matcher import Matcher
     from engine.vocabulary import Vocabulary
+
+_KEPT_MASKS = 16
+_NONE: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,9 @@ class Generation:
         eos_ids = () if stopping.ignore_eos and matcher is None else language.eos_ids
         self._end_ids = frozenset([*eos_ids, *stopping.token_ids])
         self._mask_without: dict[frozenset[int], Mask] = {}
+        self._bad_words = BadWords(request.bad_words, len(request.prompt)) if request.bad_words else None
+        budget = request.thinking_budget
+        self._thinking = ThinkingMeter(budget, language.vocabulary, len(request.prompt)) if budget else None
         for token in request.generated:  # the penalties and the stop strings then stand where they stood
             if self._resume(token):
                 raise ValueError("the request had already ended")
@@ -133,20 +141,18 @@ class Generation:
 
     def scoring_rows(self, start: int, end: int) -> list[SampleRow]:
         """Rows that report the prompt's own tokens at these positions."""
-        logprobs = self.request.logprobs or 0
+        request = self.request
+        logprobs = (request.logprobs or 0) if request.prompt_logprobs is None else request.prompt_logprobs
         return [SampleRow(self._rule, at, logprobs=logprobs, given=self.tokens[at]) for at in range(start, end)]
 
     def commit(self, token: int) -> Finish | None:
         """Append a sampled token, with the draft dropped. Every end is decided here."""
         stopping, matcher = self.request.stopping, self._matcher
-        text = self._language.vocabulary.text_bytes(token, stopping.skip_special_tokens, stopping.shown_tokens)
         ends = self.ends_with(token)
-        self.tokens.append(token)
+        text = self._append(token)
         if ends:
             cut = 0 if stopping.include_stop and matcher is None else len(text)  # a document takes no more text
             return Finish("stop", cut, token if token in stopping.token_ids else None)
-        if self._rule.history is not None:
-            self._rule.history[token] += 2
         if matcher:
             matcher.commit(token)
         armed = len(self.tokens) > self._min_length
@@ -160,27 +166,41 @@ class Generation:
         """Take in a token from before a failover. A matcher reads those itself, away from the step."""
         if self._matcher is None:
             return self.commit(token)
-        stopping = self.request.stopping
-        self.tokens.append(token)
-        if self._rule.history is not None:
-            self._rule.history[token] += 2
+        text = self._append(token)
         if self._stop_strings:
-            text = self._language.vocabulary.text_bytes(token, stopping.skip_special_tokens, stopping.shown_tokens)
             self._stop_strings.append(text, False, None)
         return Finish("length") if self.remaining == 0 else None
 
+    def _append(self, token: int) -> bytes:
+        """Returns what the token adds to the text."""
+        self.tokens.append(token)
+        if self._rule.history is not None:
+            self._rule.history[token] += 2
+        stopping = self.request.stopping
+        return self._language.vocabulary.text_bytes(token, stopping.skip_special_tokens, stopping.shown_tokens)
+
     def _mask(self) -> Mask | None:
+        """The grammar wins over every other rule, where that would leave no token at all."""
         grammar = self._matcher.mask() if self._matcher else None
-        if self._matcher and not self._matcher.complete:
-            return grammar
-        too_soon = len(self.tokens) + len(self.draft) < self._min_length
-        banned = self._end_ids if too_soon else self._language.eos_ids if self._masks_eos else None
-        if not banned:
+        forced = self._thinking.forced(self.tokens, self.draft) if self._thinking else None
+        if forced is not None and (grammar is None or mask_allows(grammar, forced)):
+            return pack_mask(np.arange(len(self._language.vocabulary.token_bytes)) == forced)
+        if not (banned := self._banned()):
             return grammar
         if banned not in self._mask_without:
+            if len(self._mask_without) == _KEPT_MASKS:
+                self._mask_without.clear()
             self._mask_without[banned] = _mask_without(banned, self._language)
         mask = self._mask_without[banned] if grammar is None else self._mask_without[banned] & grammar
-        return mask if mask.any() else grammar  # rather end early than leave no token at all
+        return mask if mask.any() else grammar
+
+    def _banned(self) -> frozenset[int]:
+        words = self._bad_words.banned(self.tokens, self.draft) if self._bad_words else _NONE
+        if self._matcher and not self._matcher.complete:
+            return words
+        too_soon = len(self.tokens) + len(self.draft) < self._min_length
+        ends = self._end_ids if too_soon else self._language.eos_ids if self._masks_eos else _NONE
+        return words | ends if words else ends
 
 
 def _mask_without(tokens: Collection[int], language: Language) -> Mask:

@@ -2,6 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+from torch import Tensor
+
+from engine.errors import GrammarFailed
 from engine.model.decoder import Span
 from engine.protocol import Finish, Logprobs, Output, ProposerName
 from engine.worker.generation import Generation
@@ -13,6 +16,7 @@ class Turn:
         self.generation = generation
         self.drafted_by: Sequence[ProposerName] = ()
         self.rows: list[SampleRow] = []
+        self._ranks: Sequence[int] = ()  # of the prompt's tokens
         known = len(generation.tokens)
         self._end = min(limit, known)
         self._samples = self._end == known
@@ -36,6 +40,25 @@ class Turn:
         self.rows = generation.scoring_rows(generation.scored + 1, generation.scored + 1 + self._scores)
         if self._samples:
             self.rows += generation.verification_rows()
+
+    @property
+    def wants_details(self) -> bool:
+        request = self.generation.request
+        return bool(request.logprob_token_ids or (self._scores and request.prompt_logprobs is not None))
+
+    def detailed(self, logits: Tensor, sampled: Sequence[Sampled]) -> list[Sampled]:
+        """Adds what few requests ask for, and so no sampler reports. logits: [the span's logits, vocabulary]."""
+        request, scores = self.generation.request, self._scores
+        own = logits[range(len(sampled)), [row.token for row in sampled]].unsqueeze(1)
+        if request.prompt_logprobs is not None:
+            self._ranks = ((logits[:scores] > own[:scores]).sum(dim=1) + 1).tolist()
+        if not (ids := request.logprob_token_ids):
+            return list(sampled)
+        leads = (logits[scores:, list(ids)].double() - own[scores:].double()).tolist()
+        return [*sampled[:scores]] + [
+            row._replace(top=tuple((token, row.logprob + lead) for token, lead in zip(ids, each, strict=True)))
+            for row, each in zip(sampled[scores:], leads, strict=True)
+        ]
 
     def commit(self, sampled: Sequence[Sampled], patience: Callable[[], float]) -> Output:
         """Commit token by token, while the sampled token equals the draft's.
@@ -68,7 +91,7 @@ class Turn:
             cached_tokens=generation.cached_tokens,
             tokens=tuple(choice.token for choice in committed),
             logprobs=_logprobs(committed) if generation.request.logprobs is not None else (),
-            prompt_logprobs=_logprobs(scores),
+            prompt_logprobs=_logprobs(scores, self._ranks),
             drafted_by=tuple(self.drafted_by[: len(committed) if finish or held else None]),
             accepted=accepted,
             finish=finish,
@@ -82,7 +105,9 @@ def waiting(generation: Generation) -> Output:
 
 def failure(request_id: str, error: Exception) -> Output:
     """Ends one request. It claims nothing as computed, so nothing more of it is cached."""
-    return Output(request_id, 0, 0, finish=Finish("error", error=f"{type(error).__name__}: {error}"))
+    clients_fault = isinstance(error, GrammarFailed)
+    message = str(error) if clients_fault else f"{type(error).__name__}: {error}"
+    return Output(request_id, 0, 0, finish=Finish("error", error=message, clients_fault=clients_fault))
 
 
 def _require_finite(sampled: Sampled) -> None:
@@ -90,7 +115,7 @@ def _require_finite(sampled: Sampled) -> None:
         raise ArithmeticError("the model's logits are not finite; another --dtype may help")
 
 
-def _logprobs(sampled: Sequence[Sampled]) -> tuple[Logprobs, ...]:
+def _logprobs(sampled: Sequence[Sampled], ranks: Sequence[int] = ()) -> tuple[Logprobs, ...]:
     for row in sampled:
         _require_finite(row)
-    return tuple(Logprobs(row.logprob, row.top) for row in sampled)
+    return tuple(Logprobs(row.logprob, row.top, ranks[index] if ranks else 0) for index, row in enumerate(sampled))

@@ -78,7 +78,7 @@ class Worker:
         forwarded = self._clock()
         rows = [row for turn, span in zip(turns, spans, strict=True) for row in self._sample_rows(turn, span)]
         masked = self._clock()
-        outputs = self._commit(turns, spans, self._sample(logits, rows))
+        outputs = self._commit(turns, spans, logits, self._sample(logits, rows))
         if self._states:
             self._states.commit(generations, spans)
         self._speculation.observe(turns, spans)
@@ -124,7 +124,7 @@ class Worker:
                 if not generation.ready(patience() if not turns or generation.request.id in fresh else 0.0):
                     limit = min(limit, len(generation.tokens) - 1)
             except Exception as error:
-                self._fail(generation.request.id, error)
+                self._fail(generation.request, error)
                 continue
             if limit > generation.computed:
                 turns.append(Turn(generation, limit))
@@ -142,13 +142,13 @@ class Worker:
             generation = self._generations[request.id] = Generation(request, self._language, matcher)
             self._speculation.admit(generation)
         except Exception as error:
-            self._fail(request.id, error)
+            self._fail(request, error)
 
     def _sample_rows(self, turn: Turn, span: Span) -> list[SampleRow]:
         try:
             turn.prepare_rows()
         except Exception as error:
-            self._fail(turn.generation.request.id, error)
+            self._fail(turn.generation.request, error)
             return [SampleRow(SampleRule(self._language.vocab), 0, given=0)] * span.logits  # keeps the rest in line
         return turn.rows
 
@@ -158,18 +158,23 @@ class Worker:
         self._kernels.platform.synchronize()  # or this pass's time would be taken for the next one's
         return []
 
-    def _commit(self, turns: Sequence[Turn], spans: Sequence[Span], sampled: Sequence[Sampled]) -> list[Output]:
+    def _commit(
+        self, turns: Sequence[Turn], spans: Sequence[Span], logits: Tensor, sampled: Sequence[Sampled]
+    ) -> list[Output]:
         outputs, end = [], 0
         patience = _countdown(self._patience)
         for turn, span in zip(turns, spans, strict=True):
             start, end = end, end + span.logits
-            request_id = turn.generation.request.id
-            if request_id not in self._generations:
+            request = turn.generation.request
+            if request.id not in self._generations:
                 continue
             try:
-                outputs.append(self._settle(turn, sampled[start:end], patience))
+                own = sampled[start:end]
+                if own and turn.wants_details:
+                    own = turn.detailed(logits[start:end], own)
+                outputs.append(self._settle(turn, own, patience))
             except Exception as error:
-                self._fail(request_id, error)
+                self._fail(request, error)
         return outputs
 
     def _settle(self, turn: Turn, sampled: Sequence[Sampled], patience: Callable[[], float]) -> Output:
@@ -178,13 +183,14 @@ class Worker:
             self._release(output.request_id)
         return output
 
-    def _fail(self, request_id: str, error: Exception) -> None:
+    def _fail(self, request: Request, error: Exception) -> None:
+        name = request.public_id or request.id
         if isinstance(error, GrammarFailed):  # the client's fault
-            logger.warning("Request %r failed. %s", request_id, error)
+            logger.warning("Request %r failed. %s", name, error)
         else:
-            logger.error("Request %r failed.", request_id, exc_info=error)
-        self._notices.append(failure(request_id, error))
-        self._release(request_id)
+            logger.error("Request %r failed.", name, exc_info=error)
+        self._notices.append(failure(request.id, error))
+        self._release(request.id)
 
     def _release(self, request_id: str) -> None:
         if generation := self._generations.pop(request_id, None):

@@ -2,21 +2,21 @@
 
 import hashlib
 import random
-from collections.abc import Callable, Iterable
+import uuid
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from deployments.router.dialects.schemas.chat import ChatRequest
-from deployments.router.dialects.schemas.completions import CompletionRequest
-from deployments.router.dialects.schemas.generation import GenerationRequest
+from deployments.router.dialects.params import GenerationParams
+from deployments.router.dialects.schemas.generation import Options
 from engine.errors import RequestError, too_long
 from engine.plan import Plan
 from engine.protocol import Request, Sampling, Stopping
 from engine.text.prompts import PromptEncoder
+from engine.vocabulary import Vocabulary
 
 MAX_TOKENS_IN_ALL = 1 << 21  # of a request with several prompts
 
 _SEED_BITS = 63
-_DEFAULT_COMPLETION_TOKENS = 16
 _SAMPLING_FIELDS = (
     "temperature",
     "top_p",
@@ -29,75 +29,109 @@ _SAMPLING_FIELDS = (
 
 
 class ChoiceBuilder:
-    def __init__(self, plan: Plan, encoder: PromptEncoder, max_model_len: Callable[[], int]) -> None:
+    def __init__(
+        self, plan: Plan, vocabulary: Vocabulary, encoder: PromptEncoder, max_model_len: Callable[[], int]
+    ) -> None:
         self._max_model_len = max_model_len
         self._plan = plan
+        self._vocabulary = vocabulary
         self._encoder = encoder
         self._seeds = random.Random(plan.config.seed)
 
-    def build(
-        self, body: ChatRequest | CompletionRequest, prompts: Iterable[list[int]], name: str
-    ) -> list[list[Request]]:
-        """The `n` choices of each prompt, as yet without a grammar. Their ids start with `name`."""
-        shared = self._shared(body)
+    def build(self, params: GenerationParams, prompts: Iterable[Sequence[int]]) -> list[list[Request]]:
+        """The `n` choices of each prompt, as yet without a grammar."""
+        shared = self._shared(params)
+        name = uuid.uuid4().hex  # clients may choose equal ids
         built: list[list[Request]] = []
         tokens = 0
-        for number, prompt in enumerate(prompts):
-            max_tokens = max(self._max_tokens(body, prompt), 1)  # the engine always makes one; the reply may drop it
-            tokens += len(prompt) * body.n
+        for number, whole in enumerate(prompts):
+            prompt = self._truncated(params, whole)
+            max_tokens = max(self._max_tokens(params, prompt), 1)  # the engine always makes one; the reply may drop it
+            tokens += len(prompt) * params.n
             if number and tokens > MAX_TOKENS_IN_ALL:
                 raise RequestError(f"The prompts' tokens times n pass the limit of {MAX_TOKENS_IN_ALL}.", "prompt")
             first = replace(shared, prompt=tuple(prompt), stopping=replace(shared.stopping, max_tokens=max_tokens))
-            built.append(self._seeded(body, first, f"{name}-{number}"))
+            built.append(self._seeded(params, first, f"{name}-{number}"))
         return built
 
-    def _shared(self, body: ChatRequest | CompletionRequest) -> Request:
+    def _shared(self, params: GenerationParams) -> Request:
         """All that does not depend on the prompt. Every choice refers to these fields, and copies none."""
-        self._encoder.check_ids(body.logit_bias, "logit_bias")
-        self._encoder.check_ids(body.stop_token_ids, "stop_token_ids")
-        logprobs = (body.top_logprobs if body.logprobs else None) if isinstance(body, ChatRequest) else body.logprobs
+        options, caller = params.options, params.caller
+        self._encoder.check_ids(options.logit_bias, "logit_bias")
+        self._encoder.check_ids(options.stop_token_ids, "stop_token_ids")
+        self._encoder.check_ids(params.logprob_token_ids, "logprob_token_ids")
+        if options.prediction:  # the worker tokenizes it, while every running request waits
+            self._encoder.check_length(options.prediction.text, self._max_model_len(), "prediction")
         return Request(
             id="",
             prompt=(),
-            sampling=self._sampling(body),
-            stopping=_stopping(body),
-            logprobs=logprobs,
-            score_prompt=isinstance(body, CompletionRequest) and body.echo and logprobs is not None,
-            prediction=(body.prediction.text or None) if body.prediction else None,
-            max_draft_tokens=body.num_speculative_tokens,
-            cache_salt=body.cache_salt,
-            priority=body.priority,
+            sampling=self._sampling(options),
+            stopping=_stopping(options, params.stop),
+            logprobs=params.logprobs,
+            score_prompt=params.score_prompt or params.prompt_logprobs is not None,
+            prompt_logprobs=params.prompt_logprobs,
+            logprob_token_ids=tuple(dict.fromkeys(params.logprob_token_ids)),
+            bad_words=self._bad_words(options.bad_words),
+            prediction=(options.prediction.text or None) if options.prediction else None,
+            max_draft_tokens=options.num_speculative_tokens,
+            cache_salt=options.cache_salt,
+            priority=options.priority,
+            public_id=caller.request_id,
+            trace_parent=caller.trace_parent,
+            trace_state=caller.trace_state,
         )
 
-    def _seeded(self, body: GenerationRequest, shared: Request, name: str) -> list[Request]:
-        seed = self._seeds.getrandbits(_SEED_BITS) if body.seed is None else body.seed
+    def _seeded(self, params: GenerationParams, shared: Request, name: str) -> list[Request]:
+        seed = self._seeds.getrandbits(_SEED_BITS) if params.options.seed is None else params.options.seed
         return [
             replace(shared, id=f"{name}-{index}", sampling=replace(shared.sampling, seed=_choice_seed(seed, index)))
-            for index in range(body.n)
+            for index in range(params.n)
         ]
 
-    def _max_tokens(self, body: ChatRequest | CompletionRequest, prompt: list[int]) -> int:
-        limit = self._max_model_len()
-        self._check_prompt(prompt, limit, "messages" if isinstance(body, ChatRequest) else "prompt")
-        left = limit - len(prompt)
-        max_tokens = asked_tokens(body)
+    def _bad_words(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
+        """Each as it is tokenized at a line's start, and after a space."""
+        runs: dict[tuple[int, ...], None] = {}
+        for index, word in enumerate(words):
+            bare, spaced = (tuple(self._vocabulary.encode(space + word.lstrip())) for space in ("", " "))
+            if not bare:
+                raise RequestError(f"bad_words[{index}] has no tokens.", f"bad_words[{index}]")
+            runs |= {bare: None, spaced: None}
+        return tuple(runs)
+
+    def _truncated(self, params: GenerationParams, prompt: Sequence[int]) -> Sequence[int]:
+        if (kept := params.options.truncate_prompt_tokens) is None:
+            return prompt
+        if kept == 0:
+            raise RequestError("truncate_prompt_tokens cannot be 0.", "truncate_prompt_tokens")
+        if kept < 0:
+            kept = max(self._max_model_len() - (params.max_tokens or 1), 1)
+        return prompt[-kept:] if params.options.truncation_side == "left" else prompt[:kept]
+
+    def _max_tokens(self, params: GenerationParams, prompt: Sequence[int]) -> int:
+        limit, length = self._max_model_len(), len(prompt)
+        self._check_prompt(prompt, limit, params.field_name("messages"))
+        left, max_tokens, min_tokens = limit - length, params.max_tokens, params.options.min_tokens
         if max_tokens is None:
-            max_tokens = left if isinstance(body, ChatRequest) else min(left, _DEFAULT_COMPLETION_TOKENS)
+            max_tokens = min(left, params.default_tokens or left, self._plan.max_new_tokens or left)
+        elif params.may_end_with_context:
+            max_tokens = min(max_tokens, left)
         if max_tokens > left:
-            param = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-            raise too_long(limit, f"the prompt has {len(prompt)} and {param} asks for {max_tokens} more", param)
-        if body.min_tokens > max_tokens:
-            raise RequestError(f"min_tokens is {body.min_tokens}, but at most {max_tokens} are made.", "min_tokens")
+            param = params.field_name("max_tokens")
+            need = f"the prompt has {length} and {param} asks for {max_tokens} more"
+            raise too_long(limit, length + max_tokens, need, param)
+        if min_tokens > max_tokens:
+            raise RequestError(f"min_tokens is {min_tokens}, but at most {max_tokens} are made.", "min_tokens")
         return max_tokens
 
-    def _check_prompt(self, prompt: list[int], limit: int, param: str) -> None:
+    def _check_prompt(self, prompt: Sequence[int], limit: int, param: str) -> None:
         if not prompt:
             raise RequestError("The prompt has no tokens.", param)
         if len(prompt) >= limit:
-            raise too_long(limit, f"the prompt has {len(prompt)}, which leaves none for the answer", param)
+            need = f"the prompt has {len(prompt)}, which leaves none for the answer"
+            raise too_long(limit, len(prompt) + 1, need, param)
         self._encoder.check_ids(prompt, param)
 
-    def _sampling(self, body: GenerationRequest) -> Sampling:
+    def _sampling(self, body: Options) -> Sampling:
         given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
         sampling = replace(self._plan.sampling_defaults, **given, logit_bias=tuple(body.logit_bias.items()))
         if sampling.top_p == 0:  # OpenAI takes this to mean the likeliest token
@@ -105,12 +139,8 @@ class ChoiceBuilder:
         return replace(sampling, top_k=max(sampling.top_k, 0))
 
 
-def asked_tokens(body: ChatRequest | CompletionRequest) -> int | None:
-    return body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-
-
-def _stopping(body: GenerationRequest) -> Stopping:
-    strings = [body.stop] if isinstance(body.stop, str) else body.stop
+def _stopping(body: Options, more: Sequence[str]) -> Stopping:
+    strings = [body.stop, *more] if isinstance(body.stop, str) else [*body.stop, *more]
     return Stopping(
         max_tokens=1,
         min_tokens=body.min_tokens,

@@ -2,31 +2,45 @@
 
 from collections.abc import Sequence
 
-from deployments.router.dialects.logprobs import text_logprobs
-from deployments.router.dialects.pieces import common_piece, join_common
+from deployments.router.dialects.chunks import common_piece, join_common
+from deployments.router.dialects.logprobs import ranked_logprobs, text_logprobs
 from deployments.router.http.encoding import Json
 from engine.protocol import Logprobs, Output, Request
+from engine.text.events import Content, Event
 from engine.text.prompts import Echo
-from engine.text.stream import TextOffsets, TextRules, TextStream
+from engine.text.stream import TextOffsets
+from engine.vocabulary import Vocabulary
 
 
 class CompletionWriter:
-    def __init__(self, index: int, request: Request, rules: TextRules, token_ids: bool, echo: Echo | None) -> None:
+    def __init__(
+        self,
+        index: int,
+        request: Request,
+        vocabulary: Vocabulary,
+        token_ids: bool,
+        echo: Echo | None,
+        prompt_logprobs: int | None,
+    ) -> None:
         self._index = index
         self._request = request
-        self._vocabulary = rules.vocabulary
+        self._vocabulary = vocabulary
         self._token_ids = token_ids
+        self._echoes = echo is not None
         self._echo = echo or Echo("", [])
-        self._text = TextStream(rules)
-        self._offsets = TextOffsets(rules.vocabulary, rules.skip_special, len(self._echo.text))
+        self._offsets = TextOffsets(vocabulary, request.stopping.skip_special_tokens, len(self._echo.text))
+        self._prompt_logprobs = prompt_logprobs
+        self._prompt_scores: list[Logprobs] = []
         self._scored = 0  # prompt tokens whose logprobs have been told
         self._opened = False
 
     def openings(self) -> list[Json]:
         return []
 
-    def piece(self, output: Output) -> Json | None:
-        text = self._text.feed(output.tokens, output.finish)
+    def piece(self, output: Output, events: Sequence[Event]) -> Json | None:
+        text = "".join([event.text for event in events if isinstance(event, Content)])
+        if self._prompt_logprobs is not None:
+            self._prompt_scores += output.prompt_logprobs
         wants_logprobs = self._request.logprobs is not None
         has_details = output.prompt_logprobs or (output.tokens and (wants_logprobs or self._token_ids))
         if not (text or has_details or output.finish):
@@ -43,11 +57,19 @@ class CompletionWriter:
         choice = join_common(pieces) | {"text": "".join(piece["text"] for piece in pieces)}
         if self._token_ids:
             choice["prompt_token_ids"] = self._request.prompt
+        if (count := self._prompt_logprobs) is not None:
+            choice["prompt_logprobs"] = ranked_logprobs(
+                self._vocabulary, self._request.prompt, self._prompt_scores, count
+            )
         return choice
 
+    def reply_fields(self) -> Json:
+        return {}
+
     def _logprobs(self, output: Output) -> Json:
-        of_prompt: list[Logprobs | None] = [None] if self._request.score_prompt and not self._opened else []
-        of_prompt += output.prompt_logprobs
+        of_prompt: list[Logprobs | None] = [None] if self._echoes and not self._opened else []
+        if self._echoes:
+            of_prompt += [each._replace(top=each.top[: self._request.logprobs]) for each in output.prompt_logprobs]
         scored = slice(self._scored, self._scored + len(of_prompt))
         self._scored = scored.stop
         return text_logprobs(

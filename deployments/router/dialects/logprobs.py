@@ -1,4 +1,4 @@
-"""Logprobs in the shapes of the two routes."""
+"""Logprobs in the shapes of chat and completions."""
 
 from collections.abc import Sequence
 
@@ -43,6 +43,21 @@ def text_logprobs(
         ],
         "text_offset": list(offsets),
     }
+
+
+def ranked_logprobs(
+    vocabulary: Vocabulary, prompt: Sequence[int], logprobs: Sequence[Logprobs], alternatives: int
+) -> list[Json | None]:
+    """vLLM's `prompt_logprobs`: for each token but the first, itself and then the likeliest, by id."""
+
+    def entries(token: int, scores: Logprobs) -> Json:
+        ranked = {each: (logprob, rank) for rank, (each, logprob) in enumerate(scores.top[:alternatives], 1)}
+        return {
+            str(each): {"logprob": _finite(logprob), "rank": rank, "decoded_token": token_name(vocabulary, each)}
+            for each, (logprob, rank) in ({token: (scores.logprob, scores.rank)} | ranked).items()
+        }
+
+    return [None, *(entries(token, scores) for token, scores in zip(prompt[1:], logprobs, strict=True))]
 
 
 def token_name(vocabulary: Vocabulary, token: int) -> str:

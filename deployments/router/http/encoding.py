@@ -19,6 +19,10 @@ def event(body: Json) -> bytes:
     return f"data: {_ENCODER.encode(body)}\n\n".encode()
 
 
+def named_event(body: Json) -> bytes:
+    return f"event: {body['type']}\n".encode() + event(body)
+
+
 def json_response(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(_ENCODER.encode(body), status, headers, "application/json")
 

@@ -1,4 +1,4 @@
-"""Every failure, in OpenAI's shape."""
+"""Every failure, in OpenAI's shape or in Anthropic's."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,8 +8,9 @@ from starlette.exceptions import HTTPException
 
 from deployments.router.admission import QueueFull
 from deployments.router.backend import Poisonous, Unavailable
+from deployments.router.http.caller import Caller, caller_of
 from deployments.router.http.encoding import json_response
-from engine.errors import RequestError
+from engine.errors import RequestError, TooLong
 
 
 class UnknownModel(RequestError):
@@ -25,6 +26,7 @@ class GenerationFailed(Exception):
 
 
 EXPECTED = (RequestError, Unauthorized, QueueFull, Unavailable, Poisonous, GenerationFailed, HTTPException)
+_ANTHROPIC_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
@@ -32,6 +34,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     match error:
         case UnknownModel():
             return _shaped(404, str(error), error.param, "model_not_found")
+        case TooLong():
+            return _shaped(400, str(error), error.param, "context_length_exceeded")
         case RequestError():
             return _shaped(400, str(error), error.param)
         case HTTPException():
@@ -50,18 +54,27 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
             return _shaped(500, "The server failed on this request; its log has the cause.")
 
 
+def describe_as_anthropic(error: Exception, request_id: str) -> tuple[int, dict[str, Any]]:
+    status, body = describe(error)
+    details = body["error"]
+    details["type"] = "api_error" if status >= 500 else _ANTHROPIC_TYPES.get(status, details["type"])
+    if isinstance(error, TooLong):  # Claude Code compacts its history when it reads these words
+        details["message"] = f"prompt is too long: {error.tokens} tokens > {error.limit} maximum. {error}"
+    return status, {"type": "error", "error": details, "request_id": request_id}
+
+
 def handle_errors(app: FastAPI) -> None:
     for kind in (*EXPECTED, Exception):
         app.add_exception_handler(kind, _respond)
 
 
-def error_response(error: Exception) -> Response:
-    status, body = describe(error)
-    return json_response(body, status, _headers(error))
+def error_response(error: Exception, caller: Caller) -> Response:
+    status, body = describe_as_anthropic(error, caller.request_id) if caller.is_anthropic else describe(error)
+    return json_response(body, status, {**(_headers(error) or {}), **caller.headers})
 
 
 async def _respond(request: Request, error: Exception) -> Response:
-    return error_response(error)
+    return error_response(error, caller_of(request.scope))
 
 
 def _headers(error: Exception) -> Mapping[str, str] | None:

@@ -21,13 +21,14 @@ _CLIENT_LEFT = 499
 
 
 class JsonRoute(APIRoute):
-    """For an endpoint that takes one pydantic model called `body` and returns a `Response`.
+    """For an endpoint that takes a pydantic model called `body`, then perhaps the `request`, and returns a `Response`.
 
     FastAPI still documents it, but no longer parses for it: it would do that on the event loop, without limits.
     """
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        schema: type[BaseModel] = get_type_hints(self.endpoint)["body"]
+        hints = get_type_hints(self.endpoint)
+        schema: type[BaseModel] = hints["body"]
 
         async def handle(request: Request) -> Response:
             validator: Validator = request.app.state.validator
@@ -35,7 +36,8 @@ class JsonRoute(APIRoute):
             try:
                 async with bodies.read(request) as raw:
                     body = await asyncio.to_thread(lambda: validator.validate(schema, parse_json(raw)))
-                    response = await _while_connected(self.endpoint(body), request.receive)
+                    arguments = (body, request) if "request" in hints else (body,)
+                    response = await _while_connected(self.endpoint(*arguments), request.receive)
             except ClientDisconnect:
                 return Response(status_code=_CLIENT_LEFT)
             return _WhileConnected(response)

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from deployments.router.admission import Admission, QueueFull
 from deployments.router.backend import Backend, Unavailable
+from deployments.router.http.caller import caller_of, route_path
 from deployments.router.http.errors import Unauthorized, error_response
 from deployments.router.http.refusals import RefusalLog
 from deployments.settings.api_keys import is_allowed
@@ -20,7 +21,7 @@ logger = logging.getLogger("forerun.api")
 
 STALLED_SECONDS = 10.0  # a client that reads nothing for this long loses its place, if others may need it
 
-_OPEN_PATHS = ("/health", "/metrics")
+_OPEN_PATHS = ("/health", "/ping", "/metrics")
 _REASONS: Mapping[int, Refusal] = {
     400: "invalid",
     401: "unauthorized",
@@ -42,13 +43,13 @@ class Gate:
         self._log = RefusalLog()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if scope["type"] != "http" or route_path(scope) in _OPEN_PATHS:
             return await self._app(scope, receive, send)
         send = self._recording(scope, send)
         try:
             self._check(scope)
         except (Unauthorized, Unavailable, QueueFull) as error:
-            return await error_response(error)(scope, receive, send)
+            return await error_response(error, caller_of(scope))(scope, receive, send)
         if scope["method"] != "POST":
             return await self._app(scope, receive, send)
 
@@ -66,9 +67,10 @@ class Gate:
 
     def _check(self, scope: Scope) -> None:
         """What can be told before the body is read."""
-        guarded = self._key_digests and _path(scope) not in _OPEN_PATHS
-        if guarded and not is_allowed(dict(scope["headers"]).get(b"authorization", b""), self._key_digests):
-            raise Unauthorized("The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
+        if self._key_digests and not any(is_allowed(each, self._key_digests) for each in _credentials(scope)):
+            raise Unauthorized(
+                "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`, or as `x-api-key: KEY`."
+            )
         if scope["method"] == "POST":
             self._check_open()
             self._backend.admission.check(1)
@@ -84,7 +86,7 @@ class Gate:
             nonlocal status
             if "status" in message:
                 status = message["status"]
-            elif status in _REASONS and _path(scope) not in _OPEN_PATHS:
+            elif status in _REASONS:
                 self._log.add(scope, status, message["body"])
                 if scope["method"] == "POST":
                     self._backend.refused(_REASONS[status])
@@ -93,8 +95,9 @@ class Gate:
         return recording_send
 
 
-def _path(scope: Scope) -> str:
-    return scope["path"].removeprefix(scope.get("root_path", ""))
+def _credentials(scope: Scope) -> tuple[bytes, bytes]:
+    headers = dict(scope["headers"])
+    return headers.get(b"authorization", b""), b"Bearer " + headers.get(b"x-api-key", b"")
 
 
 @contextlib.asynccontextmanager

@@ -8,6 +8,8 @@ from http import HTTPStatus
 
 from starlette.types import Scope
 
+from deployments.router.http.caller import caller_of
+
 logger = logging.getLogger("forerun.api")
 
 MOST_LINES = 20
@@ -23,7 +25,7 @@ class RefusalLog:
         self._unlogged: Counter[int] = Counter()
 
     def add(self, scope: Scope, status: int, body: bytes) -> None:
-        """`body` is an error in OpenAI's shape."""
+        """`body` is an error's JSON."""
         if not self._lines:
             asyncio.get_running_loop().call_later(PERIOD_SECONDS, self._end_period)
         if self._lines == MOST_LINES:
@@ -32,8 +34,9 @@ class RefusalLog:
         self._lines += 1
         error = json.loads(body)["error"]
         details = "".join(f", {key} {_shown(error[key])}" for key in ("code", "param") if error[key])
+        phrase = HTTPStatus(status).phrase
         request = _shown(f"{scope['method']} {scope['path']}")
-        logger.warning("Refused %s: %d %s%s.", request, status, HTTPStatus(status).phrase, details)
+        logger.warning("Refused %s: %d %s%s, id %s.", request, status, phrase, details, caller_of(scope).request_id)
 
     def _end_period(self) -> None:
         if self._unlogged:

@@ -44,7 +44,7 @@ class InFlightRequest:
         longest = max(link.max_model_len for link in links)
         known = max(len(each.request.prompt) + len(each.tokens) for each in self.unfinished.values())
         if known >= longest:
-            raise too_long(longest, f"the request has {known}, which leaves none for the answer", "prompt")
+            raise too_long(longest, known + 1, f"the request has {known}, which leaves none for the answer", "prompt")
         wanted = max(len(each.request.prompt) + each.request.stopping.max_tokens for each in self.unfinished.values())
         links = [link for link in links if link.max_model_len >= min(wanted, longest)]
         if (origin := self._origin) is None:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from engine.config import Config
@@ -23,3 +25,26 @@ def scripted_server(api_plan):
 def api(scripted_server):
     scripted_server.backend.reset()
     return scripted_server
+
+
+# It thinks and calls as Qwen3 does, and shows all that it is given.
+AGENT_TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool.function | tojson }}{% endfor %}{{ reasoning_effort }}"
+    "{% for message in messages %}{{ message.role }}{{ message.tool_call_id }}:"
+    "{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}{{ message.content }}"
+    "{% for call in message.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %};{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
+)
+
+
+@pytest.fixture(scope="session")
+def agent_server(api_plan):
+    plan = replace(api_plan, tokenizer=replace(api_plan.tokenizer, chat_template=AGENT_TEMPLATE))
+    with serve(plan, ScriptedBackend()) as served:
+        yield served
+
+
+@pytest.fixture
+def agent(agent_server):
+    agent_server.backend.reset()
+    return agent_server

@@ -12,8 +12,8 @@ import pytest
 
 from deployments.router import routes
 from deployments.router.backend import Unavailable
-from deployments.router.dialects import intake
 from engine.protocol import Finish
+from engine.text.chat import ChatTemplate
 from test_support.api import HELLO, PATIENCE, ScriptedBackend, chunks_of, refusal_of, saying, serve, wait_until
 
 FOREVER = 10 * PATIENCE
@@ -86,11 +86,11 @@ def test_the_failure_of_one_prompt_aborts_the_others(api):
 def test_a_request_that_is_slow_to_render_holds_up_no_other(api, monkeypatch):
     entered, released = threading.Event(), threading.Event()
 
-    def render_slowly(*arguments):
+    def render_slowly(*arguments, **options):
         entered.set()
         return "a" if released.wait(PATIENCE) else ""
 
-    monkeypatch.setattr(intake, "render_conversation", render_slowly)
+    monkeypatch.setattr(ChatTemplate, "render", render_slowly)
     with ThreadPoolExecutor(1) as pool:
         slow = pool.submit(api.chat)
         assert entered.wait(PATIENCE)

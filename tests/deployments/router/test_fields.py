@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import pytest
 
+from deployments.router.dialects.schemas import replies
 from deployments.router.dialects.schemas.chat import ChatRequest
 from deployments.router.dialects.schemas.completions import CompletionRequest
 from deployments.router.http.validation import Validator
-from engine.protocol import Sampling, Stopping
-from test_support.api import HELLO, ScriptedBackend, serve, tokens_of
+from engine.protocol import Finish, Logprobs, Sampling, Stopping
+from test_support.api import HELLO, ScriptedBackend, refusal_of, serve, tokens_of
 
 
 def sent(api, response):
@@ -63,7 +64,61 @@ def test_max_tokens_defaults_as_at_openai(api, api_plan):
 def test_null_means_absent(api, route, schema):
     nulls = dict.fromkeys({*schema.model_fields, *schema.unsupported} - {"messages", "prompt", "seed"})
     send = getattr(api, route)
-    assert replace(sent(api, send(seed=1, **nulls)), id="") == replace(sent(api, send(seed=1)), id="")
+    unnamed = {"id": "", "public_id": ""}
+    assert replace(sent(api, send(seed=1, **nulls)), **unnamed) == replace(sent(api, send(seed=1)), **unnamed)
+
+
+def test_the_generation_configs_max_new_tokens_is_a_default_and_no_ceiling(api_plan):
+    with serve(replace(api_plan, max_new_tokens=7), ScriptedBackend()) as api:
+        limits = [
+            sent(api, send(**fields)).stopping.max_tokens
+            for fields in ({}, {"max_tokens": 20})
+            for send in (api.chat, api.complete)
+        ]
+    assert limits == [7, 7, 20, 20]
+
+
+def test_a_prompt_is_truncated_on_the_side_that_is_asked_for(api, api_plan):
+    prompt = list(range(5, 15))
+    assert sent(api, api.complete(prompt, truncate_prompt_tokens=3)).prompt == (12, 13, 14)
+    assert sent(api, api.complete(prompt, truncate_prompt_tokens=3, truncation_side="right")).prompt == (5, 6, 7)
+    assert api.complete("~~b", truncate_prompt_tokens=2, echo=True).json()["choices"][0]["text"] == "~bHello"
+    long = [{"role": "user", "content": "~" * 40_000}]
+    request = sent(api, api.chat(long, truncate_prompt_tokens=-1, max_tokens=8))
+    assert len(request.prompt) == api_plan.max_model_len - 8
+    assert api.last_prompt().endswith("~<|im_end|>\n<|im_start|>assistant\n")
+
+
+def test_a_bad_word_is_banned_with_and_without_a_space_before_it(api):
+    assert sent(api, api.chat(bad_words=["cat", " cat"])).bad_words == (tokens_of("cat"), tokens_of(" cat"))
+    assert refusal_of(api.chat(bad_words=["cat", " "]))["param"] == "bad_words[1]"
+
+
+def test_a_structural_tag_is_a_response_format_in_either_spelling(api):
+    newer = {"format": {"type": "const_string", "value": "a"}}
+    older = {"structures": [{"begin": "<a>", "schema": {"type": "null"}, "end": "</a>"}], "triggers": ["<a>"]}
+    for tag in newer, older:
+        as_format = sent(api, api.chat(response_format={"type": "structural_tag", **tag})).grammar
+        assert (
+            as_format.serialized == sent(api, api.chat(structured_outputs={"structural_tag": tag})).grammar.serialized
+        )
+
+
+@pytest.mark.parametrize("route", ["chat", "complete"])
+def test_prompt_logprobs_come_by_id_with_ranks(api, route):
+    def script(request):
+        scores = (Logprobs(-3.0, ((5, -1.0), (6, -2.0)), 4),) * (len(request.prompt) - 1)
+        return [{"prompt_logprobs": scores[:1]}, {"prompt_logprobs": scores[1:], "finish": Finish("length")}]
+
+    api.backend.script = script
+    response = getattr(api, route)(prompt_logprobs=2)
+    request, reply = sent(api, response), response.json()
+    (replies.ChatCompletion if route == "chat" else replies.Completion).model_validate(reply)
+    assert (request.score_prompt, request.logprobs, reply["choices"][0]["logprobs"]) == (True, None, None)
+    first, *rest = (reply if route == "chat" else reply["choices"][0])["prompt_logprobs"]
+    assert first is None
+    ranks = [{int(token): (entry["logprob"], entry["rank"]) for token, entry in each.items()} for each in rest]
+    assert ranks == [{token: (-3.0, 4), 5: (-1.0, 1), 6: (-2.0, 2)} for token in request.prompt[1:]]
 
 
 def test_stop_may_be_one_string(api):
@@ -71,7 +126,7 @@ def test_stop_may_be_one_string(api):
 
 
 def test_text_parts_and_the_developer_role_are_understood(api):
-    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "{{ 1 + 1 }}"}]
+    parts = [{"type": "input_text", "text": "a"}, {"type": "text", "text": "{{ 1 + 1 }}"}]
     sent(api, api.chat([{"role": "developer", "content": parts}], add_generation_prompt=False))
     assert api.last_prompt() == "<|im_start|>system\na\n{{ 1 + 1 }}<|im_end|>\n"
 
@@ -90,9 +145,7 @@ def test_a_body_is_json_whatever_its_label_encoding_or_line_ends(api, content_ty
 
 
 def test_unsupported_fields_that_ask_for_nothing_pass(api):
-    sent(
-        api, api.chat(best_of=1, store=False, modalities=["text"], use_beam_search=False, tools=[], tool_choice="auto")
-    )
+    sent(api, api.chat(best_of=1, store=True, modalities=["text"], use_beam_search=False, tools=[], tool_choice="auto"))
 
 
 def seeds(api, **fields):

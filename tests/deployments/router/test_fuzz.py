@@ -24,7 +24,15 @@ from test_support.api import HELLO, PATIENCE, EngineBackend, chunks_of, serve, w
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 6))
 SEED = int(os.environ.get("FUZZ_SEED", 0))
 CHECKS = [not_a_server_error, checks.status_code_conformance, checks.response_schema_conformance]
-REQUIRED = {"messages": HELLO, "prompt": "Hello", "tokens": [5], "max_tokens": 3}
+LAST_EVENTS = r"data: \[DONE\]|event: (message_stop|response\.(completed|incomplete))"
+REQUIRED = {
+    "messages": HELLO,
+    "prompt": "Hello",
+    "input": "Hello",
+    "max_output_tokens": 3,
+    "tokens": [5],
+    "max_tokens": 3,
+}
 
 
 @pytest.fixture(scope="module")
@@ -59,12 +67,13 @@ def undisturbed_stream(live):
 
 def send(case, **options):
     """Drawn fields mostly contradict each other. So the one at fault is dropped, until the engine gets the rest."""
-    if isinstance(case.body, dict) and case.body.get("max_tokens") is None:
-        case.body["max_tokens"] = REQUIRED["max_tokens"]
+    limit = "max_output_tokens" if case.path == "/v1/responses" else "max_tokens"
+    if isinstance(case.body, dict) and case.body.get(limit) is None:
+        case.body[limit] = REQUIRED[limit]
     while True:
         response = case.call(timeout=PATIENCE, **options)
         if "text/event-stream" in response.headers["content-type"][0]:
-            assert response.text.endswith("data: [DONE]\n\n")
+            assert re.match(LAST_EVENTS, response.text.split("\n\n")[-2])
             assert 'data: {"error"' not in response.text, case.body
             return True
         case.validate_response(response, checks=CHECKS)
@@ -76,7 +85,9 @@ def send(case, **options):
         case.body = case.body | {field: REQUIRED.get(field)}
 
 
-@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize"])
+@pytest.mark.parametrize(
+    "path", ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/tokenize", "/detokenize"]
+)
 def test_no_request_is_a_server_error_or_disturbs_a_stream(live, path):
     whole_streams = schemathesis.Config.from_dict({"max-stream-events": 10**6})
     operation = schemathesis.openapi.from_dict(live.http.get("/openapi.json").json(), config=whole_streams)[path][

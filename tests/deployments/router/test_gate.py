@@ -18,11 +18,13 @@ def guarded(api_plan):
         yield served
 
 
-def test_every_route_but_health_and_metrics_wants_the_key(guarded):
+def test_every_route_but_the_probes_and_metrics_wants_the_key(guarded):
     routes = [(method, path) for path, methods in guarded.app.openapi()["paths"].items() for method in methods]
     routes += [("get", path) for path in ("/docs", "/openapi.json", "/absent", "/health/", "/health/%2e%2e/version")]
     answers = {path: guarded.http.request(method, path).status_code for method, path in routes}
-    assert {path: status for path, status in answers.items() if status != 401} == {"/health": 200, "/metrics": 200}
+    assert {path: status for path, status in answers.items() if status != 401} == dict.fromkeys(
+        ["/health", "/ping", "/metrics"], 200
+    )
 
 
 @pytest.mark.parametrize("header", [b"", b"Bearer", b"first", b"Basic first", b"Bearer first1", b"\xe9"])

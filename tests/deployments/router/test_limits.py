@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from deployments.router.dialects import choices, intake, outputs
+from deployments.router.dialects import choices, outputs
 from deployments.router.http import body
 from deployments.router.http.parsing import MAX_CONTAINERS
 from engine.protocol import Finish
+from engine.text.chat import ChatTemplate
 from test_support.api import HELLO, PATIENCE, refusal_of, wait_until
 
 LONGEST_STOPS = ["😀" * 4095 + chr(48 + index) for index in range(64)]
@@ -70,11 +71,11 @@ def test_a_grammar_past_its_size_is_refused(api, fields):
 def test_large_bodies_take_turns_and_past_their_common_limit_are_turned_away(api, monkeypatch):
     entered, released = [], threading.Event()
 
-    def render_slowly(*arguments):
+    def render_slowly(*arguments, **options):
         entered.append(None)
         return "a" if released.wait(PATIENCE) else ""
 
-    monkeypatch.setattr(intake, "render_conversation", render_slowly)
+    monkeypatch.setattr(ChatTemplate, "render", render_slowly)
     monkeypatch.setattr(body, "MAX_HELD_BYTES", 4 * len(PADDING) + 1000)
     with ThreadPoolExecutor(4) as pool:
         try:

@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from deployments.router.dialects.schemas.chat import MAX_MESSAGES
+from deployments.router.dialects.schemas.generation import MAX_MESSAGES
 from deployments.router.http.body import MAX_BYTES
 from deployments.router.http.parsing import MAX_DEPTH, MAX_VALUES
 from test_support.api import HELLO, refusal_of
@@ -46,7 +46,14 @@ EITHER_ROUTE = [
     {"prediction": {"content": "word " * 20_000}},
     {"best_of": 2},
     {"use_beam_search": True},
-    {"prompt_logprobs": 0},
+    {"prompt_logprobs": 0, "stream": True},
+    {"prompt_logprobs": 21},
+    {"logprob_token_ids": [5]},
+    {"bad_words": ["a"] * 257},
+    {"truncate_prompt_tokens": 0},
+    {"request_id": "a\r\nb"},
+    {"request_id": "a\n"},
+    {"response_format": {"type": "structural_tag"}},
     {"guided_regex": "("},
     {"guided_choice": []},
     {"guided_json": "{not json"},

@@ -1,12 +1,14 @@
 """The routes, and their replies' shapes."""
 
+from dataclasses import replace
+
 import jsonschema
 import pytest
 from openai.types import Completion
 from prometheus_client.parser import text_string_to_metric_families
 
 from engine.protocol import Logprobs
-from test_support.api import HELLO, chunks_of, refusal_of, saying, tokens_of
+from test_support.api import HELLO, ScriptedBackend, chunks_of, refusal_of, saying, serve, tokens_of
 
 
 def test_the_openai_client_gets_a_chat_answer(api):
@@ -156,3 +158,20 @@ def test_a_context_that_the_replicas_have_shortened_is_listed_and_enforced(api, 
     api.chat()
     request = api.backend.requests[-1]
     assert len(request.prompt) + request.stopping.max_tokens == 40
+
+
+def test_a_model_is_found_by_its_name_even_with_a_slash_in_it(api_plan):
+    config = replace(api_plan.config, served_model_name=("org/tiny",))
+    with serve(replace(api_plan, config=config), ScriptedBackend()) as api:
+        assert api.client.models.retrieve("org/tiny") == api.client.models.list().data[0]
+        assert api.http.get("/v1/models/").json() == api.http.get("/v1/models").json()
+        assert refusal_of(api.http.get("/v1/models/other"), 404)["code"] == "model_not_found"
+
+
+def test_ping_follows_health_and_load_counts_what_is_held(api, monkeypatch):
+    monkeypatch.setattr(api.backend, "capacity", 3)
+    with api.backend.admission.holding(3):
+        assert api.http.get("/load").json() == {"server_load": 3}
+        assert api.http.get("/ping").status_code == api.http.post("/ping").status_code == 200
+    api.backend.is_healthy = False
+    assert api.http.get("/ping").status_code == 503

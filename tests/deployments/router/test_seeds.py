@@ -3,8 +3,10 @@ import random
 
 import pytest
 
+from deployments.router.dialects.chat_reader import read_completion
 from deployments.router.dialects.intake import Intake
 from deployments.router.dialects.schemas.completions import CompletionRequest
+from deployments.router.http.caller import Caller
 from deployments.router.seeds import with_own_seed
 
 
@@ -16,7 +18,10 @@ def seeds_of_routers(plan, seed, count):
 
     intakes = [Intake(with_own_seed(plan, claim)) for _ in range(count)]
     request = CompletionRequest(prompt="Hello")
-    return [[intake.completion(request).prompts[0][0].sampling.seed for _ in range(5)] for intake in intakes]
+    return [
+        [read_completion(intake, request, Caller("a")).work.prompts[0][0].sampling.seed for _ in range(5)]
+        for intake in intakes
+    ]
 
 
 @pytest.mark.parametrize("seed", [0, 1234])

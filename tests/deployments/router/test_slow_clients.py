@@ -93,14 +93,15 @@ def test_refusals_are_logged_without_users_text_and_at_a_bounded_rate(api_plan, 
     monkeypatch.setattr(refusals, "MOST_LINES", 3)
     monkeypatch.setattr(refusals, "PERIOD_SECONDS", 2)
     with serve(api_plan, ScriptedBackend()) as api:
+        api.http.headers["x-request-id"] = "a"
         api.complete(top_p="a secret")
         api.http.get("/a%0Aforged line")
         for _ in range(4):
             api.complete(model="another secret")
         wait_until(lambda: "Refused more" in caplog.text)
     assert [record.getMessage() for record in caplog.records if record.name == "forerun.api"] == [
-        "Refused 'POST /v1/completions': 400 Bad Request, param 'top_p'.",
-        r"Refused 'GET /a\nforged line': 404 Not Found.",
-        "Refused 'POST /v1/completions': 404 Not Found, code 'model_not_found', param 'model'.",
+        "Refused 'POST /v1/completions': 400 Bad Request, param 'top_p', id a.",
+        r"Refused 'GET /a\nforged line': 404 Not Found, id a.",
+        "Refused 'POST /v1/completions': 404 Not Found, code 'model_not_found', param 'model', id a.",
         "Refused more requests in 2 s: 3 with 404.",
     ]

@@ -109,7 +109,11 @@ def test_the_figures_are_a_recount_of_the_outputs(api):
         "completion_tokens": 12,
         "total_tokens": 32,
         "prompt_tokens_details": {"cached_tokens": 16},
-        "completion_tokens_details": {"accepted_prediction_tokens": 4, "rejected_prediction_tokens": 6},
+        "completion_tokens_details": {
+            "reasoning_tokens": 0,
+            "accepted_prediction_tokens": 4,
+            "rejected_prediction_tokens": 6,
+        },
     }
     assert reply["metrics"]["speculative_decoding"] == {
         "num_spec_steps": 4,

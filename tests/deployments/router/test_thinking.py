@@ -4,17 +4,15 @@ from dataclasses import replace
 
 import pytest
 
-from deployments.router.dialects.intake import Intake
 from deployments.router.dialects.schemas import replies
-from deployments.router.dialects.schemas.chat import ChatRequest
 from engine.config import Config
 from engine.grammar.matcher import Matchers
-from engine.protocol import Finish, Output
+from engine.protocol import Finish, ThinkingBudget
 from engine.resolve import resolve
 from engine.text.tokenizer import load_tokenizer
 from engine.vocabulary import Vocabulary
-from test_support.api import HELLO, ScriptedBackend, chunks_of, refusal_of, saying, serve
-from test_support.grammars import accepts, allowed_tokens, compile_grammar, ready
+from test_support.api import HELLO, ScriptedBackend, chunks_of, refusal_of, saying, serve, tokens_of
+from test_support.grammars import accepts, allowed_tokens, ready
 from test_support.models import tiny_tokenizer, write_tiny_model
 
 # Qwen3's template, in short. `opened` stands for those that open the tag themselves.
@@ -58,10 +56,17 @@ def test_thinking_is_split_off_streamed_or_not(thinker, fields, said, thought, c
     thinker.backend.play(*saying(said, per_step, Finish("length")))
     reply = thinker.chat(**fields).json()
     replies.ChatCompletion.model_validate(reply)
-    assert reply["choices"][0]["message"] == {"role": "assistant", "reasoning_content": thought, "content": content}
+    assert reply["choices"][0]["message"] == {
+        "role": "assistant",
+        "reasoning": thought,
+        "reasoning_content": thought,
+        "content": content,
+    }
     deltas = [chunk["choices"][0]["delta"] for chunk in chunks_of(thinker.chat(stream=True, **fields))]
-    joined = ["".join(delta.get(name, "") for delta in deltas) for name in ("reasoning_content", "content")]
-    assert joined == [thought or "", content]
+    joined = [
+        "".join(delta.get(name, "") for delta in deltas) for name in ("reasoning", "reasoning_content", "content")
+    ]
+    assert joined == [thought or "", thought or "", content]
 
 
 def test_a_call_in_the_thinking_is_none_and_the_thinking_can_be_sent_back(thinker):
@@ -94,9 +99,37 @@ def test_the_grammar_applies_after_the_thinking(thinker, api_plan, fields, valid
     assert [text for text in valid + invalid if accepts(matchers, grammar, text.encode())] == valid
 
 
+@pytest.mark.parametrize("per_step", [1, 3, 500])
+def test_usage_counts_the_thinking_however_the_tokens_come_and_whether_or_not_it_is_shown(thinker, per_step):
+    thinker.backend.play(*saying("the cat</think>\n\nHello", per_step))
+    reply = thinker.chat(include_reasoning=False, **OPENED).json()
+    assert reply["choices"][0]["message"] == {"role": "assistant", "content": "Hello"}
+    assert reply["usage"]["completion_tokens_details"]["reasoning_tokens"] == len(tokens_of("the cat</think>"))
+
+
+@pytest.mark.parametrize("name", ["reasoning", "reasoning_content"])
+def test_thinking_is_read_back_under_either_name(thinker, name):
+    thinker.chat([*HELLO, {"role": "assistant", "content": "Hi", name: "So"}, *HELLO])
+    assert "<think>So</think>Hi" in thinker.last_prompt()
+
+
+@pytest.mark.parametrize(
+    ("fields", "budget"),
+    [
+        ({}, ThinkingBudget(5, "<think>", "</think>")),
+        (OPENED, ThinkingBudget(5, "", "</think>")),
+        (OFF, None),
+        ({"thinking_token_budget": -1}, None),
+    ],
+)
+def test_a_budget_reaches_the_engine_with_the_marks_that_are_still_to_come(thinker, fields, budget):
+    assert thinker.chat(**{"thinking_token_budget": 5} | fields).status_code == 200
+    assert thinker.backend.requests[-1].thinking_budget == budget
+
+
 def test_a_fault_in_the_grammar_is_still_blamed_on_its_field(thinker):
     assert refusal_of(thinker.chat(guided_json={"type": "array", "uniqueItems": True}))["param"] == "guided_json"
-    assert refusal_of(thinker.chat(reasoning_effort="high"))["param"] == "reasoning_effort"
+    assert refusal_of(thinker.chat(reasoning_effort="some"))["param"] == "reasoning_effort"
 
 
 @pytest.mark.parametrize("variables", [{"opened": True, "stubborn": True}, {"enable_thinking": True}])
@@ -121,34 +154,29 @@ def with_tag_tokens(tmp_path, special):
     return tokenizer, resolve(Config(str(tmp_path)))
 
 
-@pytest.mark.parametrize("per_step", [1, 99])
-def test_no_special_token_reaches_the_text_when_the_tags_are_special(tmp_path, per_step):
+def test_no_special_token_reaches_the_text_when_the_tags_are_special(tmp_path):
     tokenizer, plan = with_tag_tokens(tmp_path, special=True)
     tokens = tokenizer.encode("<think>a<|im_start|><think>b</think>\n\nc<|im_start|></think>d <<think>").ids
-
-    def message(**fields):
-        ((request_id, writer),) = Intake(plan).chat(ChatRequest(messages=HELLO, **fields)).writers.items()
-        outputs = [
-            Output(request_id, 0, 0, tuple(tokens[at : at + per_step])) for at in range(0, len(tokens), per_step)
-        ]
-        pieces = map(writer.piece, [*outputs, Output(request_id, 0, 0, finish=Finish("length"))])
-        return writer.join(list(filter(None, pieces)))["message"]
-
-    assert message() == {"role": "assistant", "reasoning_content": "ab", "content": "cd <"}
-    assert message(skip_special_tokens=False)["content"] == "c<|im_start|></think>d <<think>"
+    with serve(plan, ScriptedBackend()) as api:
+        for size in 1, 99:
+            steps = [{"tokens": tuple(tokens[at : at + size])} for at in range(0, len(tokens), size)]
+            api.backend.play(*steps, {"finish": Finish("length")})
+            clean, raw = (api.chat(skip_special_tokens=skip).json()["choices"][0]["message"] for skip in (True, False))
+            assert (clean["reasoning"], clean["content"]) == ("ab", "cd <")
+            assert raw["content"] == "c<|im_start|></think>d <<think>"
 
 
 @pytest.mark.parametrize("special", [False, True])
 def test_each_tag_may_be_one_token_special_or_not(tmp_path, special):
     tokenizer, plan = with_tag_tokens(tmp_path, special)
-    intake = Intake(plan)
-    job = intake.chat(ChatRequest(messages=HELLO, guided_json={"type": "null"}))
     tokens = tuple(tokenizer.encode("<think>Hello</think>\n\nnull").ids)
-    matcher = ready(Matchers(intake.vocabulary, plan.eos_ids).new(compile_grammar(job.grammar, intake.vocabulary)))
+    with serve(plan, ScriptedBackend()) as api:
+        api.backend.play({"tokens": tokens, "finish": Finish("stop")})
+        message = api.chat(guided_json={"type": "null"}).json()["choices"][0]["message"]
+    assert (message["reasoning"], message["content"]) == ("Hello", "null")
+    matchers = Matchers(Vocabulary.from_tokenizer(plan.tokenizer), plan.eos_ids)
+    matcher = ready(matchers.new(api.backend.requests[0].grammar))
     for token in tokens:
         assert token in allowed_tokens(matcher.mask())
         matcher.commit(token)
     assert matcher.exhausted
-    ((request_id, writer),) = job.writers.items()
-    piece = writer.piece(Output(request_id, 0, 0, tokens, finish=Finish("stop")))
-    assert piece["delta"] == {"reasoning_content": "Hello", "content": "null"}

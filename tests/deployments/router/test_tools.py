@@ -2,16 +2,16 @@
 
 import json
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
-from deployments.router.dialects.conversation import render_conversation
+from deployments.router.dialects.chat_reader import chat_conversation
 from deployments.router.dialects.schemas import replies
-from deployments.router.dialects.schemas.chat import Conversation
+from deployments.router.dialects.schemas.chat import ChatFields
 from engine.errors import GrammarFailed
 from engine.protocol import Finish
-from engine.text.chat import ChatTemplate
+from engine.text.chat_format import ChatFormat
+from engine.vocabulary import Vocabulary
 from engine.worker.turn import failure
 from test_support.api import HELLO, ScriptedBackend, chunks_of, refusal_of, saying, serve
 from test_support.grammars import Playground, accepts
@@ -119,27 +119,26 @@ def test_a_template_without_tools_gets_them_as_text(api):
     assert results.index("rain a") < results.index("rain b")
 
 
-def rendered(chat_template, **fields):
-    tokenizer = SimpleNamespace(
-        chat_template=chat_template, special_tokens_map={}, added_tokens_decoder={}, all_special_ids=[]
-    )
-    return render_conversation(Conversation(**fields), ChatTemplate(tokenizer))
+def rendered(plan, chat_template, **fields):
+    tokenizer = replace(plan.tokenizer, chat_template=chat_template)
+    chat_format = ChatFormat(tokenizer, Vocabulary.from_tokenizer(tokenizer), plan.config)
+    return chat_format.render(chat_conversation(ChatFields(**fields)))
 
 
-def test_earlier_calls_reach_a_model_whose_default_template_knows_none():
+def test_earlier_calls_reach_a_model_whose_default_template_knows_none(api_plan):
     templates = {"default": CHATML, "tool_use": TEMPLATE}
-    assert rendered(templates, messages=second_turn(), tools=TOOLS).startswith("[weather]")
-    assert call("Oslo") in rendered(templates, messages=second_turn(), tools=TOOLS, tool_choice="none")
+    assert rendered(api_plan, templates, messages=second_turn(), tools=TOOLS).startswith("[weather]")
+    assert call("Oslo") in rendered(api_plan, templates, messages=second_turn(), tools=TOOLS, tool_choice="none")
 
 
 @pytest.mark.parametrize(
     ("mark", "shown"),
     [("", {"type": ["string", "null"]}), ("json_to_python_type", {"anyOf": [{"type": "string"}, {"type": "null"}]})],
 )
-def test_a_list_of_types_is_respelled_only_for_a_template_that_would_fail_on_it(mark, shown):
+def test_a_list_of_types_is_respelled_only_for_a_template_that_would_fail_on_it(api_plan, mark, shown):
     template = "{# " + mark + " <tool_call> #}{{ tools[0].function.parameters.properties.type | tojson }}"
     tool = {"function": {"name": "f", "parameters": {"properties": {"type": {"type": ["string", "null"]}}}}}
-    assert json.loads(rendered(template, messages=HELLO, tools=[tool])) == shown
+    assert json.loads(rendered(api_plan, template, messages=HELLO, tools=[tool])) == shown
 
 
 def test_auto_needs_a_template_with_tools(api):

@@ -4,6 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from engine.grammar.spec import from_regex
+from engine.protocol import ThinkingBudget
 from test_support.engine import Answer, Rig, Scripted, accepted, drafted
 
 
@@ -92,3 +94,45 @@ def test_a_stream_drafts_beside_one_prompt_but_not_while_several_compete(rig, pr
     engine.scheduler.add([rig.request([5 + i] * 400, str(i), max_tokens=1) for i in range(prompts)])
     beside = [[output for output in engine.step() if output.request_id == "r"] for _ in range(20)]
     assert any(map(drafted, beside[3:])) == drafts
+
+
+def test_bad_words_and_chosen_logprobs_agree_with_transformers(tmp_path):
+    rig = Rig(tmp_path, dtype="float32")
+    lengths = {"min_tokens": 30, "max_tokens": 30}
+    free = rig.plain(rig.request(**lengths)).tokens
+    words = (free[3:6], free[20:21])
+    request = rig.request(bad_words=words, logprob_token_ids=(9, 4), score_prompt=True, prompt_logprobs=1, **lengths)
+    answer = rig.same_with_drafts(request)
+    assert answer.tokens != free
+
+    model = AutoModelForCausalLM.from_pretrained(rig.folder)
+    padding = list(range(len(rig.vocabulary.token_bytes), rig.plan.target.vocab))
+    options = {"do_sample": False, "min_new_tokens": 30, "max_new_tokens": 30, "suppress_tokens": padding}
+    tokens = model.generate(torch.tensor([request.prompt]), bad_words_ids=[*map(list, words)], **options)[0]
+    assert request.prompt + answer.tokens == tuple(tokens.tolist())
+    expected, length = model(tokens[None, :-1]).logits[0].log_softmax(-1), len(request.prompt)
+    assert all([token for token, _ in scores.top] == [9, 4] for scores in answer.logprobs)
+    chosen = torch.tensor([[logprob for _, logprob in scores.top] for scores in answer.logprobs])
+    torch.testing.assert_close(chosen, expected[length - 1 :, [9, 4]], atol=1e-3, rtol=0)
+    ranks = [
+        row.argsort(descending=True).tolist().index(token) + 1
+        for row, token in zip(expected, request.prompt[1:], strict=False)
+    ]
+    assert [(scores.rank, len(scores.top)) for scores in answer.prompt_logprobs] == [(rank, 1) for rank in ranks]
+
+
+@pytest.mark.parametrize("budget", [0, 5])
+@pytest.mark.parametrize("opened", [False, True])
+def test_thinking_is_closed_when_its_budget_is_spent_and_the_answer_goes_on(rig, budget, opened):
+    opening = "" if opened else "<think>"
+    options = {"spec": from_regex(f"{opening}[0-9]*</think>[0-9]+", "regex"), "max_tokens": 40}
+    digits = tuple((token, 50.0) for token in rig.vocabulary.encode("7"))
+    options |= {"logit_bias": digits}
+    assert "</think>" not in rig.text(rig.plain(rig.request(**options)))
+    answer = rig.same_with_drafts(rig.request(thinking_budget=ThinkingBudget(budget, opening, "</think>"), **options))
+    assert rig.text(answer).startswith(f"{opening}{'7' * budget}</think>777")
+
+
+def test_a_reply_that_does_not_open_with_thinking_has_no_budget(rig):
+    request = rig.request(thinking_budget=ThinkingBudget(0, "<think>", "</think>"))
+    assert rig.same_with_drafts(request) == rig.plain(rig.request())

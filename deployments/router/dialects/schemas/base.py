@@ -1,9 +1,9 @@
 """The rules that every object of a request follows."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
-from pydantic import BaseModel, Field, ValidationInfo, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, ValidationInfo, model_validator
 from pydantic_core import PydanticCustomError
 
 T = TypeVar("T")
@@ -35,6 +35,36 @@ class Fields(BaseModel):
             elif isinstance(info.context, set):
                 info.context.add(name)
         return given
+
+
+class LeftOut(Fields):
+    """A tool that only its vendor can run. Clients send these unasked, so one is logged and not refused."""
+
+    type: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sort_fields(cls, data: Any, info: ValidationInfo) -> Any:
+        if isinstance(data, dict) and isinstance(info.context, set):
+            info.context.add(f"the hosted tool {data['type']}")
+        return data
+
+
+def by_type(union: Any, default: str | None = None) -> BeforeValidator:
+    """Picks the member whose `type` an object names, so that a fault is blamed within it and not on all of them."""
+    members = {kind: member for member in get_args(union) for kind in get_args(member.model_fields["type"].annotation)}
+    other = LeftOut if LeftOut in get_args(union) else None
+
+    def pick(data: Any, info: ValidationInfo) -> Any:
+        if not isinstance(data, dict):
+            raise PydanticCustomError("model_type", "Input should be an object")
+        if not isinstance(kind := data.get("type") or default, str):
+            raise refusal("It must be a string", "type")
+        if (member := members.get(kind, other)) is None:
+            raise refusal(f"This server takes {', '.join(members)}, and not {kind[:40]!r}", "type")
+        return member.model_validate(data, context=info.context)
+
+    return BeforeValidator(pick)
 
 
 def refusal(reason: str, field: str) -> PydanticCustomError:

@@ -6,10 +6,17 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from deployments.router.dialects.schemas.base import Fields, Items, refusal
-from deployments.router.dialects.schemas.generation import MAX_TOP_LOGPROBS, GenerationRequest, Text
-
-MAX_MESSAGES = 1 << 15
-MAX_TOOLS = 512
+from deployments.router.dialects.schemas.generation import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    MAX_TOP_LOGPROBS,
+    NO_EFFECT,
+    Effort,
+    GenerationRequest,
+    Text,
+    ThinkingOptions,
+    ToolName,
+)
 
 
 class FunctionCall(Fields):
@@ -29,6 +36,7 @@ class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Text = ""
     name: str | None = None
+    reasoning: Any = Field(None, description="The thinking, if it is a string.")
     reasoning_content: str | None = None
     tool_calls: Items[ToolCall] = Field([])
     tool_call_id: str | None = None
@@ -43,7 +51,7 @@ class Message(Fields):
 
 
 class FunctionName(Fields):
-    name: str = Field(min_length=1, max_length=256)
+    name: ToolName
 
 
 class Function(FunctionName):
@@ -62,7 +70,7 @@ class NamedTool(Fields):
     function: FunctionName
 
 
-class Conversation(Fields):
+class ChatFields(Fields):
     """What the chat template sees."""
 
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
@@ -78,6 +86,7 @@ class Conversation(Fields):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field({})
     add_special_tokens: bool = False
+    reasoning_effort: Effort | None = Field(None, description="`none` turns thinking off, and any other on.")
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -85,19 +94,20 @@ class Conversation(Fields):
             raise refusal("It cannot be true together with add_generation_prompt", "continue_final_message")
         if not self.tools and self.tool_choice not in ("auto", "none"):
             raise refusal("It needs tools to choose from", "tool_choice")
+        if self.reasoning_effort == "none" and self.chat_template_kwargs.get("enable_thinking"):
+            raise refusal("It cannot be none together with enable_thinking", "reasoning_effort")
         return self
 
 
-class ChatRequest(GenerationRequest, Conversation):
+class ChatRequest(GenerationRequest, ThinkingOptions, ChatFields):
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **GenerationRequest.unsupported,
-        **Conversation.unsupported,
+        **ChatFields.unsupported,
         "audio": (),
         "echo": (False,),
         "function_call": ("none",),
         "functions": ([],),
         "modalities": (["text"],),
-        "store": (False,),
         "verbosity": ("medium",),
         "web_search_options": (),
     }
@@ -107,18 +117,11 @@ class ChatRequest(GenerationRequest, Conversation):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none"] | None = Field(None, description="`none` turns enable_thinking off.")
+    store: bool = Field(False, description=NO_EFFECT)
 
     @model_validator(mode="after")
     def _need_logprobs(self) -> Self:
-        if self.top_logprobs and not self.logprobs:
-            raise refusal("It needs logprobs to be true", "top_logprobs")
-        return self
-
-    @model_validator(mode="after")
-    def _decline_thinking(self) -> Self:
-        if self.reasoning_effort == "none":
-            if self.chat_template_kwargs.get("enable_thinking"):
-                raise refusal("It cannot be none together with enable_thinking", "reasoning_effort")
-            self.chat_template_kwargs = {**self.chat_template_kwargs, "enable_thinking": False}
+        for name in "top_logprobs", "logprob_token_ids":
+            if getattr(self, name) and not self.logprobs:
+                raise refusal("It needs logprobs to be true", name)
         return self

@@ -33,7 +33,9 @@ class CompletionRequest(GenerationRequest):
         return cast(list[str | list[int]], [self.prompt] if single else self.prompt)
 
     @model_validator(mode="after")
-    def _bound_choices(self) -> Self:
+    def _agree(self) -> Self:
+        if self.logprob_token_ids and self.logprobs is None:
+            raise refusal("It needs logprobs", "logprob_token_ids")
         if (choices := len(self.prompts) * self.n) > MAX_CHOICES_IN_ALL:
             raise refusal(f"Prompts times n is {choices}, and the limit is {MAX_CHOICES_IN_ALL}", "prompt")
         return self

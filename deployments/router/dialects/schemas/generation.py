@@ -1,33 +1,48 @@
-"""The request fields that chat and completions share."""
+"""The request fields that several dialects share."""
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import Field, ModelWrapValidatorHandler, StrictBool, StrictInt, model_validator
 
 from deployments.router.dialects.schemas.base import Fields, Items, refusal
+from deployments.router.http.caller import ID_PATTERN
 
 MAX_CHOICES = 64
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 4096
 MAX_LISTED_TOKENS = 1024
 MAX_TOP_LOGPROBS = 20
+MAX_LOGPROB_TOKENS = 128
+MAX_BAD_WORDS = 256
+MAX_WORD_CHARACTERS = 256
+MAX_MESSAGES = 1 << 15
+MAX_TOOLS = 512
+NO_EFFECT = "Accepted, and changes nothing."
 
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 StopString = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
+Stops = Annotated[Items[StopString], Field(max_length=MAX_STOPS)]
+Word = Annotated[str, Field(max_length=MAX_WORD_CHARACTERS)]
+ToolName = Annotated[str, Field(min_length=1, max_length=256)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+TextType = Literal["text", "input_text", "output_text"]
 JsonSchema = dict[str, Any] | str | StrictBool
 
 
 class TextPart(Fields):
-    type: Literal["text"]
+    type: TextType
     text: str
+    annotations: Any = Field(None, description=NO_EFFECT)
+    logprobs: Any = Field(None, description=NO_EFFECT)
+    cache_control: Any = Field(None, description=NO_EFFECT)
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_media(cls, data: Any) -> Any:
-        if isinstance(data, dict) and isinstance(kind := data.get("type"), str) and kind != "text":
+        if isinstance(data, dict) and isinstance(kind := data.get("type"), str) and kind not in get_args(TextType):
             raise refusal(f"Only text parts are supported, not {kind[:40]!r}", "type")
         return data
 
@@ -61,8 +76,11 @@ class NamedSchema(Fields):
 
 
 class ResponseFormat(Fields):
-    type: Literal["text", "json_object", "json_schema"]
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: NamedSchema | None = None
+    format: dict[str, Any] | None = Field(default=None, description="Of a structural tag.")
+    structures: Items[Any] | None = Field(default=None, description="Of a structural tag in the older spelling.")
+    triggers: Items[str] | None = None
 
     @model_validator(mode="after")
     def _match_type(self) -> Self:
@@ -101,23 +119,21 @@ class ModelRequest(Fields):
     model: str | None = None
 
 
-class GenerationRequest(ModelRequest):
+class Options(ModelRequest):
+    """What every dialect takes, under vLLM's names."""
+
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         "allowed_token_ids": (),
-        "bad_words": ([],),
         "best_of": (1,),
         "guided_whitespace_pattern": (),
         "kv_transfer_params": (),
         "length_penalty": (1,),
         "logits_processors": ([],),
-        "prompt_logprobs": (),
         "return_tokens_as_token_ids": (False,),
         "structural_tag": (),
-        "truncate_prompt_tokens": (),
         "use_beam_search": (False,),
     }
 
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
     seed: int | None = None
     temperature: float | None = Field(None, ge=0, le=1e6)
     top_p: float | None = Field(None, ge=0, le=1)
@@ -127,30 +143,29 @@ class GenerationRequest(ModelRequest):
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_LISTED_TOKENS)
+    bad_words: Items[Word] = Field([], max_length=MAX_BAD_WORDS)
 
     min_tokens: Count = 0
     ignore_eos: bool = False
-    stop: StopString | Annotated[Items[StopString], Field(max_length=MAX_STOPS)] = Field([])
+    stop: StopString | Stops = Field([])
     stop_token_ids: Items[StrictInt] = Field([], max_length=MAX_LISTED_TOKENS)
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
 
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    return_token_ids: bool = False
+    truncate_prompt_tokens: int | None = Field(None, ge=-1, description="Keep so many. -1 keeps as many as fit.")
+    truncation_side: Literal["left", "right"] = Field("left", description="The side that is cut off.")
 
-    response_format: ResponseFormat = ResponseFormat(type="text")
+    stream: bool = False
+    request_id: str | None = Field(None, pattern=ID_PATTERN, coerce_numbers_to_str=True)
     structured_outputs: StructuredOutputs = StructuredOutputs()
-    guided_json: JsonSchema | None = None
-    guided_regex: str | None = None
-    guided_choice: Items[str] | None = None
-    guided_grammar: str | None = None
 
     prediction: Prediction | None = None
     num_speculative_tokens: Count | None = Field(None, description="This request's longest draft; 0 drafts nothing.")
     cache_salt: str = Field("", max_length=1024)
     priority: Int32 = Field(0, description="Lower goes first.")
-    user: str = Field("", description="Accepted, and changes nothing.")
+    user: str = Field("", description=NO_EFFECT)
+    metadata: Any = Field(None, description=NO_EFFECT)
+    prompt_cache_key: Any = Field(None, description=NO_EFFECT)
 
     @model_validator(mode="before")
     @classmethod
@@ -161,8 +176,34 @@ class GenerationRequest(ModelRequest):
             raise refusal(f"It has {len(biases)} entries, and the limit is {MAX_LISTED_TOKENS}", "logit_bias")
         return data
 
+
+class ThinkingOptions(Options):
+    """What every dialect of conversations takes."""
+
+    chat_template_kwargs: dict[str, Any] = Field({})
+    thinking_token_budget: int | None = Field(None, ge=-1, lt=2**31, description="-1 sets no limit.")
+    include_reasoning: bool = True
+
+
+class GenerationRequest(Options):
+    """What chat and completions share."""
+
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS, description="How many alternatives.")
+    logprob_token_ids: Items[StrictInt] = Field([], max_length=MAX_LOGPROB_TOKENS)
+
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    guided_json: JsonSchema | None = None
+    guided_regex: str | None = None
+    guided_choice: Items[str] | None = None
+    guided_grammar: str | None = None
+
     @model_validator(mode="after")
-    def _need_stream(self) -> Self:
+    def _match_stream(self) -> Self:
         if "stream_options" in self.model_fields_set and not self.stream:
             raise refusal("It needs stream to be true", "stream_options")
+        if self.prompt_logprobs is not None and self.stream:
+            raise refusal("It needs stream to be false", "prompt_logprobs")
         return self

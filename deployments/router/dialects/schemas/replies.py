@@ -22,11 +22,17 @@ class ErrorReply(Reply):
     error: Error
 
 
+class AnthropicErrorReply(ErrorReply):
+    type: Literal["error"]
+    request_id: str
+
+
 class PromptDetails(Reply):
     cached_tokens: int
 
 
 class CompletionDetails(Reply):
+    reasoning_tokens: int
     accepted_prediction_tokens: int
     rejected_prediction_tokens: int
 
@@ -74,6 +80,15 @@ class Generated(Reply):
     unenforced: list[Unenforced] | None = Field(None, description="What a schema that is not strict went without.")
 
 
+class RankedToken(Reply):
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+PromptLogprobs = list[dict[str, RankedToken] | None]
+
+
 class Choice(Reply):
     index: int
     finish_reason: Literal["stop", "length", "tool_calls"]
@@ -96,7 +111,8 @@ class Call(Reply):
 class Answer(Reply):
     role: Literal["assistant"]
     content: str | None
-    reasoning_content: str | None = Field(None, description="The thinking, if the model's template knows of any.")
+    reasoning: str | None = Field(None, description="The thinking, if the model's template knows of any.")
+    reasoning_content: str | None = Field(None, description="The same.")
     tool_calls: list[Call] | None = None
 
 
@@ -122,6 +138,7 @@ class ChatChoice(Choice):
 class ChatCompletion(Generated):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
+    prompt_logprobs: PromptLogprobs | None = None
     prompt_token_ids: list[int] | None = None
 
 
@@ -135,6 +152,7 @@ class TextLogprobs(Reply):
 class TextChoice(Choice):
     text: str
     logprobs: TextLogprobs | None
+    prompt_logprobs: PromptLogprobs | None = None
 
 
 class Completion(Generated):
@@ -165,6 +183,14 @@ class Tokenized(Reply):
 
 class Detokenized(Reply):
     prompt: str
+
+
+class TokenCount(Reply):
+    input_tokens: int
+
+
+class Load(Reply):
+    server_load: int
 
 
 class Version(Reply):

@@ -5,11 +5,11 @@ from typing import Self
 from pydantic import Field, StrictInt, model_validator
 
 from deployments.router.dialects.schemas.base import Items, refusal
-from deployments.router.dialects.schemas.chat import MAX_MESSAGES, Conversation, Message
-from deployments.router.dialects.schemas.generation import ModelRequest
+from deployments.router.dialects.schemas.chat import ChatFields, Message
+from deployments.router.dialects.schemas.generation import MAX_MESSAGES, ModelRequest
 
 
-class TokenizeRequest(ModelRequest, Conversation):
+class TokenizeRequest(ModelRequest, ChatFields):
     """Give either `prompt` or `messages`."""
 
     prompt: str | None = None
