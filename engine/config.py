@@ -45,9 +45,13 @@ class Config:
         "`awq`, `compressed-tensors`, `fp8`, `gptq` or `mxfp4`. The checkpoint tells its own format, and this must "
         "agree with it.",
     )
-    load_format: Literal["auto", "dummy"] = _setting("auto", "`dummy` makes random weights, for benchmarks.")
+    load_format: Literal["auto", "safetensors", "dummy"] = _setting(
+        "auto", "`safetensors` is the same as `auto`. `dummy` makes random weights, for benchmarks."
+    )
     max_model_len: int | None = _setting(
-        None, "Most tokens of prompt and answer. Default: the model's, or as many as fit in memory.", 2
+        None,
+        "Most tokens of prompt and answer. `auto` or -1, the default: the model's, or as many as fit in memory.",
+        2,
     )
     rope_scaling: dict[str, Any] | None = _setting(
         None, "JSON that replaces the model's RoPE scaling: `yarn`, `longrope`, `llama3` or `linear`."
@@ -62,15 +66,25 @@ class Config:
     generation_config: str = _setting(
         "auto", "Sampling defaults: `auto` (the model's), `vllm` (neutral), or a folder with generation_config.json."
     )
+    override_generation_config: dict[str, Any] | None = _setting(
+        None, "JSON that overrides those defaults, such as `temperature` or `max_new_tokens`."
+    )
     seed: int | None = _setting(None, "Seeds the seeds that unseeded requests are given.")
 
     served_model_name: tuple[str, ...] = _setting((), "The names that requests may use. Default: the model's.")
     api_key: tuple[str, ...] = _setting(  # held as digests, so that no log or dashboard can show a key
         (), "Bearer tokens, of which requests must carry one. Default: `FORERUN_API_KEY` or `VLLM_API_KEY`, if set."
     )
+    allowed_origins: tuple[str, ...] = _setting(
+        (), 'The origins whose pages may use the server, as a JSON list: `["*"]` is all. Default: none.'
+    )
+    allowed_methods: tuple[str, ...] = _setting(("*",), "The methods that they may use, likewise. Default: all.")
+    allowed_headers: tuple[str, ...] = _setting(("*",), "The headers that they may send, likewise. Default: all.")
+    allow_credentials: bool = _setting(False, "Let them send cookies too. An API key does not need this.")
+    root_path: str | None = _setting(None, "The path under which a reverse proxy shows the server.")
     disable_log_requests: bool = _setting(False, "Do not log a line for each request that ends.")
-    disable_log_stats: bool = _setting(False, "Do not log a summary of the traffic every ten seconds.")
     max_log_len: int = _setting(0, "How many of the prompt's token ids that line shows.", 0)
+    disable_log_stats: bool = _setting(False, "Do not log a summary of the traffic every ten seconds.")
 
     max_num_seqs: int = _setting(64, "Most requests that run at once.", 1)
     max_waiting_requests: int = _setting(1024, "Most requests a replica holds beyond those. More get a 429.", 0)

@@ -27,6 +27,7 @@ def resolve(config: Config) -> Plan:
     max_model_len = _max_model_len(config, target)
     own = generation.own_generation_config(files)
     chosen = generation.chosen_generation_config(config.generation_config, own)
+    sampling, max_new_tokens = generation.request_defaults(chosen, config.override_generation_config or {})
 
     tokenizer = load_tokenizer(config, files)
     vocabulary = tokenizer.get_vocab()
@@ -39,7 +40,8 @@ def resolve(config: Config) -> Plan:
         tokenizer=TokenizerSpec.of(tokenizer),
         max_model_len=max_model_len,
         eos_ids=generation.eos_ids(len(vocabulary), tokenizer.eos_token_id, *declared_eos),
-        sampling_defaults=generation.sampling_defaults(chosen),
+        sampling_defaults=sampling,
+        max_new_tokens=max_new_tokens,
     )
     plan = replace(plan, draft=plan_draft(plan))
     for shard in Shard(0, config.tensor_parallel_size).peers:

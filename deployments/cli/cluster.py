@@ -81,7 +81,8 @@ def deploy(plan: Future[Plan], where: Launch, is_private: bool) -> None:
     if plan.done():
         plan.result()  # an error need not wait for Serve
     level = {None: "error", "trace": "debug"}.get(where.uvicorn_log_level) or str(where.uvicorn_log_level)
-    logs = {"log_level": level.upper(), "enable_access_log": level in ("debug", "info")}
+    access = level in ("debug", "info") and not where.disable_uvicorn_access_log
+    logs = {"log_level": level.upper(), "enable_access_log": access}
     logging.getLogger("ray.serve").disabled = where.uvicorn_log_level is None
     try:
         if is_private:

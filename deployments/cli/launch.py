@@ -11,10 +11,11 @@ from deployments.cli.processes import (
     wait_for_termination,
 )
 from deployments.heap import settle_heap
-from deployments.router.http.listener import bind_port
+from deployments.router.http.listener import bind_port, tls_context
 from deployments.settings.flags import Launch
 from deployments.settings.preparation import prepare_apart, with_absolute_paths
 from engine.config import Config
+from engine.errors import StartupError
 
 # This process has no event loop for Serve's handles, whatever the shell has exported for the cluster's proxy.
 _HANDLES = {"RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "1"}
@@ -24,8 +25,14 @@ def launch(config: Config, where: Launch) -> None:
     """Serves until a signal arrives. SIGTERM lets the open requests finish; any other is a KeyboardInterrupt."""
     address = where.address or os.environ.get("RAY_ADDRESS") or "local"
     private = address == "local"
-    if private:
-        bind_port(where).close()  # an error need not wait for Ray
+    if private:  # an error need not wait for Ray
+        bind_port(where).close()
+        tls_context(where)
+    elif where.ssl_certfile:
+        raise StartupError(
+            f"--ssl-certfile cannot be used on the cluster at {address}, where Serve's proxy listens; "
+            "set ssl_certfile and ssl_keyfile under http_options in its config file, or end TLS at a load balancer."
+        )
     interrupt_on_signals()
     with private_folder() as folder, ending_descendants():
         plan = prepare_apart(with_absolute_paths(config), ignore_signals)  # while Ray starts

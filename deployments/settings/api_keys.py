@@ -15,7 +15,7 @@ def read_api_keys(given: object, label: str) -> tuple[str, ...]:
     """The digests of the key or keys that were given as `label`, or else of the one in the environment."""
     if given is None:
         label = next((name for name in _VARIABLES if name in os.environ), "")
-        if not label:
+        if not label or (label, os.environ[label]) == ("VLLM_API_KEY", ""):  # as vLLM reads it
             return ()
         given = os.environ[label]
     digests = []

@@ -5,9 +5,11 @@ import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from deployments.settings import flags
+from deployments.settings import flags, verdicts
 from deployments.settings.flags import Flag, spell
 from engine.errors import StartupError
+
+_LONG = {alias: spell(name) for name, alias in flags.ALIASES.items()}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -16,24 +18,41 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(words: Sequence[str]) -> dict[str, Any]:
-    """The flags that were given, by name. An unknown one comes back alone, for the reader to refuse."""
-    parsed, rest = _parser().parse_known_args([_normalized(word) for word in words])
+    """The flags that were given, by name. Dotted and unknown ones come back too, for the reader to fold or refuse."""
+    plain, others = _sort_out(words)
+    parsed, rest = _parser().parse_known_args(plain)
     given = vars(parsed)
-    if strangers := [word for word in rest if word.startswith("--")]:
-        return {strangers[0].removeprefix("--").partition("=")[0]: ""}
+    model = given.pop("MODEL")
+    others |= {word[2:].partition("=")[0]: "" for word in rest if word.startswith("--")}
+    if any("." not in name for name in others):  # its values, which may be secrets, lie among the other words
+        return given | others
     if rest:
         raise StartupError(f"Unexpected argument {rest[0]!r}.")
-    model = given.pop("MODEL")
     if model is not None and given.setdefault("model", model) != model:
         raise StartupError(f"Two models are given, {model} and --model {given['model']}.")
-    return given
+    return given | others
 
 
-def _normalized(word: str) -> str:
-    name, equals, value = word.partition("=")
-    if re.fullmatch("-[A-Za-z][A-Za-z_-]*", name) and name not in ("-h", *flags.SHORT.values()):
-        raise StartupError(f"Unknown flag {name}.")  # argparse would take it for an abbreviation
-    return name.replace("_", "-") + equals + value if word.startswith("--") else word
+def _sort_out(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """The words for argparse, and what it cannot take: dotted keys, and unknown flags with one dash."""
+    plain, others, remaining = [], dict[str, str](), iter(words)
+    for word in remaining:
+        name, equals, value = word.partition("=")
+        head, dot, member = name.partition(".")
+        head = _LONG.get(head, head)
+        if not head.startswith("--"):
+            if re.fullmatch("-[A-Za-z][A-Za-z_-]*", head) and head != "-h":  # argparse would see an abbreviation
+                others[head] = ""
+            else:
+                plain.append(word)
+        elif dot:
+            if not equals and (value := next(remaining, "--")).startswith("--"):
+                raise StartupError(f"Argument {name}: expected one argument.")
+            key = f"{head[2:].replace('-', '_')}.{member}"
+            others[key] = f"{others[key]},{value}" if key.endswith("+") and key in others else value
+        else:
+            plain.append(head.replace("_", "-") + equals + value)
+    return plain, others
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -41,14 +60,17 @@ def _parser() -> argparse.ArgumentParser:
         prog="forerun serve",
         usage="forerun serve MODEL [flags]",
         description="Serve a model behind OpenAI's API.",
+        epilog="docs/flags.md has the verdict on every other flag of vLLM.",
         allow_abbrev=False,
     )
     parser.add_argument("MODEL", nargs="?", help="A hub name or a folder.")
-    for title, group in flags.GROUPS:
+    listed = {*flags.WORKING, *verdicts.COMMON}
+    for title, group in (*flags.GROUPS, ("Accepted, and change nothing", verdicts.UNUSED)):
         section = parser.add_argument_group(title)
         for flag in group:
-            short = [flags.SHORT[flag.name]] if flag.name in flags.SHORT else []
-            section.add_argument(spell(flag.name), *short, default=argparse.SUPPRESS, **_options(flag))
+            names = filter(None, [spell(flag.name), flags.ALIASES.get(flag.name)])
+            options = _options(flag) | ({} if flag in listed else {"help": argparse.SUPPRESS})
+            section.add_argument(*names, default=argparse.SUPPRESS, **options)
     return parser
 
 
@@ -56,8 +78,10 @@ def _options(flag: Flag) -> dict[str, Any]:
     text = f"{flag.help} Default: {flag.shown_default}." if flag.shown_default else flag.help
     if flag.type is bool:
         return {"help": text, "action": argparse.BooleanOptionalAction}
+    choices = flag.choices or (flag.type is str and flag.accepted)
+    several = flag.type == tuple[str, ...] and flag.name not in flags.JSON_LISTS
     return {
         "help": text.replace("%", "%%"),
-        "metavar": "{" + ",".join(flag.choices) + "}" if flag.choices else "VALUE",
-        "nargs": "+" if flag.type == tuple[str, ...] else None,
+        "metavar": "{" + ",".join(choices) + "}" if choices else "VALUE",
+        "nargs": "*" if flag.is_refused else "+" if several else None,
     }

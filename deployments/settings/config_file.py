@@ -1,13 +1,14 @@
 """The YAML file of `--config`. It may hold an API key, so no error here quotes a value or a line."""
 
 import re
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from deployments.settings.values import nearest
+from deployments.settings.complaints import Complaints
+from deployments.settings.spellings import NAMES
+from deployments.settings.values import hint
 from engine.errors import StartupError
 from engine.saved import read_text
 
@@ -38,11 +39,11 @@ class _Fault(yaml.MarkedYAMLError):
         super().__init__(problem=problem, problem_mark=mark)
 
 
-def read_config_file(path: Path, names: Collection[str]) -> dict[str, Any]:
-    """The file's flags, by their `names`, which have underscores."""
+def read_config_file(path: Path, complaints: Complaints) -> dict[str, Any]:
+    """The file's known flags. The others join the complaints."""
     text = read_text(path)
     try:
-        return _flags(_Loader(text), names)
+        return _flags(_Loader(text), path, complaints)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         cause = error.problem if isinstance(error, _Fault) else f"not valid YAML ({_syntax(error)})"
@@ -58,7 +59,7 @@ def _syntax(error: yaml.MarkedYAMLError) -> str:
     return f"{context} from line {error.context_mark.line + 1}, {problem}" if error.context_mark else problem
 
 
-def _flags(loader: _Loader, names: Collection[str]) -> dict[str, Any]:
+def _flags(loader: _Loader, path: Path, complaints: Complaints) -> dict[str, Any]:
     root = loader.get_single_node()
     if root is None or root.value == "":
         return {}
@@ -66,7 +67,12 @@ def _flags(loader: _Loader, names: Collection[str]) -> dict[str, Any]:
         raise _Fault(root.start_mark, _FORM)
     given: dict[str, Any] = {}
     for key, node in root.value:
-        name = _name(key, names)
+        name = _name(key)
+        if name.partition(".")[0] not in NAMES:
+            spelled = NAMES if "_" in key.value else [each.replace("_", "-") for each in NAMES]
+            line = key.start_mark.line + 1
+            complaints.append(f"{path}, line {line}: unknown setting {key.value}{hint(key.value, spelled)}.")
+            continue
         if name in given:
             raise _Fault(key.start_mark, f"{key.value} is given twice")
         if node.value == "" and node.tag == _STANDARD + "null":
@@ -77,13 +83,11 @@ def _flags(loader: _Loader, names: Collection[str]) -> dict[str, Any]:
     return given
 
 
-def _name(key: yaml.Node, names: Collection[str]) -> str:
-    if not isinstance(key.value, str) or not re.fullmatch(r"[\w-]+", key.value):
+def _name(key: yaml.Node) -> str:
+    if not isinstance(key.value, str) or not re.fullmatch(r"[\w-]+((\.[\w-]+)+\+?)?", key.value):
         raise _Fault(key.start_mark, _FORM)
-    if (name := key.value.replace("-", "_")) not in names:
-        spelled = names if "_" in key.value else [each.replace("_", "-") for each in names]
-        raise _Fault(key.start_mark, f"unknown setting {key.value}; the nearest is {nearest(key.value, spelled)}")
-    return name
+    flag, dot, member = key.value.partition(".")
+    return flag.replace("-", "_") + dot + member
 
 
 def _value(loader: _Loader, node: yaml.Node) -> Any:

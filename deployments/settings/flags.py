@@ -1,4 +1,4 @@
-"""Every flag that forerun knows. The parser, the builder's keys and docs/flags.md all come from these tables."""
+"""The flags that work. The parser, the builder's keys and docs/flags.md come from these and from `verdicts`."""
 
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal, NamedTuple, get_args, get_origin
@@ -19,10 +19,26 @@ class Launch:
     uvicorn_log_level: Literal["trace", "debug", "info", "warning", "error", "critical"] | None = field(
         default=None, metadata={"help": "Show the HTTP layer's log from this level up. `info` is an access log."}
     )
+    disable_uvicorn_access_log: bool = field(default=False, metadata={"help": "Leave the access log out of that."})
+    ssl_certfile: str | None = field(default=None, metadata={"help": "Serve HTTPS with this chain of certificates."})
+    ssl_keyfile: str | None = field(default=None, metadata={"help": "Its private key, if that file lacks it."})
+    ssl_cert_reqs: int = field(
+        default=0,
+        metadata={
+            "help": "A client's certificate is 0: not asked for, 1: optional, 2: required.",
+            "minimum": 0,
+            "maximum": 2,
+        },
+    )
+    ssl_ca_certs: str | None = field(
+        default=None, metadata={"help": "The authorities that sign clients' certificates."}
+    )
+    ssl_ciphers: str | None = field(default=None, metadata={"help": "The ciphers of TLS 1.2, as OpenSSL lists them."})
 
     @property
     def url(self) -> str:
-        return f"http://[{self.host}]:{self.port}" if ":" in self.host else f"http://{self.host}:{self.port}"
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{'https' if self.ssl_certfile else 'http'}://{host}:{self.port}"
 
 
 class Flag(NamedTuple):
@@ -32,6 +48,16 @@ class Flag(NamedTuple):
     default: Any = None
     minimum: float | None = None
     maximum: float | None = None
+    accepted: tuple[str, ...] | None = None  # of a flag that is not acted on, the only values that are not refused
+
+    @property
+    def is_refused(self) -> bool:
+        """A switch for something that is missing may still be turned off."""
+        return self.accepted in ((), ("false",))
+
+    @property
+    def is_object(self) -> bool:
+        return self.type in (dict[str, Any] | None, SpeculativeConfig)
 
     @property
     def choices(self) -> tuple[str, ...]:
@@ -63,8 +89,11 @@ SPECULATIVE_KEYS = tuple(
 LAUNCH = _flags_of(Launch)
 CONFIG_FILE = Flag("config", "A YAML file of flags. Those given beside it win.")
 
-# Each older flag, and the key of `speculative_config` that it stands for.
-OLDER_KEYS = {
+# Each flag that stands for a key of `speculative_config`.
+SHORTHAND_KEYS = {
+    "spec_method": "method",
+    "spec_model": "model",
+    "spec_tokens": "num_speculative_tokens",
     "speculative_model": "model",
     "num_speculative_tokens": "num_speculative_tokens",
     "ngram_prompt_lookup_min": "prompt_lookup_min",
@@ -72,33 +101,46 @@ OLDER_KEYS = {
     "speculative_disable_by_batch_size": "disable_by_batch_size",
     "speculative_draft_tensor_parallel_size": "draft_tensor_parallel_size",
 }
-OLDER = tuple(Flag(name, f"The same as `{key}` in `--speculative-config`.") for name, key in OLDER_KEYS.items())
-
-# The help is the reason why the flag changes nothing.
-INERT = (
-    Flag("trust_remote_code", "No remote code is ever run.", bool),
-    Flag("enable_chunked_prefill", "Prompts are always chunked, which changes no answer.", bool),
-    Flag("use_v2_block_manager", "There is one way to manage blocks.", bool),
-    Flag("distributed_executor_backend", "Workers are always Ray actors."),
-    Flag("disable_custom_all_reduce", "Sums across ranks are always added in rank order.", bool),
-    Flag("compilation_config", "The model never goes through torch.compile."),
-    Flag("max_seq_len_to_capture", "One CUDA graph serves contexts of every length.", int),
-    Flag("num_scheduler_steps", "The scheduler always keeps two steps in flight.", int),
-    Flag("spec_decoding_acceptance_method", "Acceptance is always exact."),
-    Flag("guided_decoding_backend", "llguidance matches every grammar, and xgrammar reads GBNF."),
-    Flag("enable_auto_tool_choice", "Tool calls are always on.", bool),
+SHORTHANDS = tuple(
+    Flag(name, f"The same as `{key}` in `--speculative-config`.") for name, key in SHORTHAND_KEYS.items()
 )
 
-STAGES = Flag("pipeline_parallel_size", "Stages of a pipeline.", int)
+OPPOSITES = {"enable_log_requests": "disable_log_requests"}
+_OPPOSITES = tuple(Flag(name, f"The opposite of `{spell(other)}`.", bool) for name, other in OPPOSITES.items())
 
-SHORT = {"tensor_parallel_size": "-tp", "data_parallel_size": "-dp", "pipeline_parallel_size": "-pp"}
+ALIASES = {
+    "quantization": "-q",
+    "speculative_config": "-sc",
+    "tensor_parallel_size": "-tp",
+    "data_parallel_size": "-dp",
+    "gpu_memory_utilization": "--device-memory-utilization",
+    "pipeline_parallel_size": "-pp",
+    "enable_expert_parallel": "-ep",
+    "compilation_config": "-cc",
+    "optimization_level": "-O",
+    "attention_config": "-ac",
+    "diffusion_config": "-dc",
+    "api_server_count": "-asc",
+    "nnodes": "-n",
+    "node_rank": "-r",
+    "decode_context_parallel_size": "-dcp",
+    "prefill_context_parallel_size": "-pcp",
+    "data_parallel_rank": "-dpn",
+    "data_parallel_start_rank": "-dpr",
+    "data_parallel_size_local": "-dpl",
+    "data_parallel_address": "-dpa",
+    "data_parallel_rpc_port": "-dpp",
+    "data_parallel_backend": "-dpb",
+    "data_parallel_hybrid_lb": "-dph",
+    "data_parallel_external_lb": "-dpe",
+    "data_parallel_multi_port_external_lb": "-dpm",
+}
 SIZES = frozenset({"max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes"})
+JSON_LISTS = frozenset({"allowed_origins", "allowed_methods", "allowed_headers"})
 
 GROUPS = (
-    ("Model and engine", (*ENGINE, CONFIG_FILE)),
+    ("Model and engine", (*ENGINE, *_OPPOSITES, CONFIG_FILE)),
     ("Only for forerun serve", LAUNCH),
-    ("Older speculation flags", OLDER),
-    ("Accepted, and change nothing", INERT),
-    ("Accepted only as 1", (STAGES,)),
+    ("Shorthands for speculation", SHORTHANDS),
 )
-ALL = tuple(flag for _, group in GROUPS for flag in group)
+WORKING = tuple(flag for _, group in GROUPS for flag in group)

@@ -1,8 +1,9 @@
 """Writes docs/flags.md: `python -m deployments.settings.manual > docs/flags.md`."""
 
 from collections.abc import Callable, Sequence
+from itertools import groupby
 
-from deployments.settings import flags
+from deployments.settings import flags, verdicts
 from deployments.settings.flags import Flag
 
 _INTRODUCTION = """\
@@ -19,13 +20,27 @@ serve run deployments/serve.yaml    # the same keys, under `args`
 ```
 
 - Flags are spelled as in vLLM. `--flag value`, `--flag=value` and underscores all work, and `--no-` turns a switch off.
-- A flag that is unknown, abbreviated or not supported yet stops the server with its name.
+  In a file, so does `no-enable-prefix-caching: true`.
+- A dotted key sets one member of a JSON object, beside the others: `--speculative-config.method ngram`, or
+  `--hf-overrides.rope_scaling.factor 4`. A key that ends in `+` takes a list, with commas.
+- Flags that are unknown, abbreviated or [refused](#the-other-flags-of-vllm) stop the server, which names them all.
 - {sizes} take a suffix: `4k` and `4kB` are 4,000, `4K` and `4KiB` are 4,096, and so on for `M`, `G` and `T`.
 - In a `--config` file a value means what it does on the command line, so `revision: 0123` is text. A key that stands
   twice or has no value is refused with its line; `null` leaves a flag unset.
-- An older speculation flag may stand beside `--speculative-config`, unless the two disagree.
+- A shorthand for speculation may stand beside `--speculative-config`, unless the two disagree.
 - `--speculative-model` also takes `ngram` and `[ngram]`, which mean the method `ngram`.
 - Python modules other than `deployments.app` are internal.
+"""
+
+_UNUSED = """\
+## The other flags of vLLM
+
+Each flag of vLLM 0.32's `serve` that is not above is here. It is accepted, with a log line, for the values that ask for
+what forerun does anyway: those shown, or any where none is shown. Other values are refused. A refused switch may be
+turned off.
+
+| in forerun | accepted, and changes nothing | refused |
+| --- | --- | --- |
 """
 
 
@@ -33,17 +48,29 @@ def manual() -> str:
     introduction = _INTRODUCTION.format(sizes=", ".join(f"`{flags.spell(name)}`" for name in sorted(flags.SIZES)))
     sections = [_section(title, group, flags.spell) for title, group in flags.GROUPS]
     sections.insert(1, _section("Keys of --speculative-config", flags.SPECULATIVE_KEYS, str))
-    return "\n".join([introduction, *sections])
+    return "\n".join([introduction, *sections, _unused()])
 
 
 def _section(title: str, group: Sequence[Flag], spell: Callable[[str], str]) -> str:
     defaults = any(flag.shown_default for flag in group)
     rows = [["name", "meaning", "default"], ["---"] * 3]
     for flag in group:
-        names = [spell(flag.name), *filter(None, [flags.SHORT.get(flag.name)])]
+        names = [spell(flag.name), *filter(None, [flags.ALIASES.get(flag.name)])]
         choices = f" One of {_code(flag.choices)}." if flag.choices else ""
         rows.append([_code(names), flag.help + choices, flag.shown_default and _code([flag.shown_default])])
     return f"## {title}\n\n" + "".join(f"| {' | '.join(row if defaults else row[:2])} |\n" for row in rows)
+
+
+def _unused() -> str:
+    rows = []
+    for reason, group in groupby(verdicts.UNUSED, lambda flag: flag.help):
+        cells: tuple[list[str], list[str]] = [], []
+        for flag in group:
+            alias = f" (`{flags.ALIASES[flag.name]}`)" if flag.name in flags.ALIASES else ""
+            values = " or ".join(f"`{value}`" for value in flag.accepted or () if not flag.is_refused)
+            cells[flag.is_refused].append(f"`{flags.spell(flag.name)}`{alias} {values}".rstrip())
+        rows.append(f"| {reason} | {', '.join(cells[0])} | {', '.join(cells[1])} |\n")
+    return _UNUSED + "".join(rows)
 
 
 def _code(words: Sequence[str]) -> str:

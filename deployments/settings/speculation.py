@@ -1,9 +1,9 @@
-"""`speculative_config` and the older speculation flags fold into one setting."""
+"""`speculative_config` and the flags that stand for its keys fold into one setting."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from deployments.settings.flags import OLDER_KEYS, SPECULATIVE_KEYS
+from deployments.settings.flags import SHORTHAND_KEYS, SPECULATIVE_KEYS
 from deployments.settings.values import convert, json_object, unknown
 from engine.config import SpeculativeConfig
 from engine.errors import StartupError
@@ -31,8 +31,8 @@ def _entries(given: Mapping[str, Any], spell: Callable[[str], str]) -> list[tupl
     """Each key, its value, and the label under which the user gave it."""
     label = spell("speculative_config")
     keys = json_object(given.get("speculative_config", {}), label)
-    newer = [(key, value, f"{label}'s {key}") for key, value in keys.items() if value is not None]
-    return newer + [(key, given[name], spell(name)) for name, key in OLDER_KEYS.items() if name in given]
+    own = [(key, value, f"{label}'s {key}") for key, value in keys.items() if value is not None]
+    return own + [(key, given[name], spell(name)) for name, key in SHORTHAND_KEYS.items() if name in given]
 
 
 def _lookup_range(values: Mapping[str, Any], labels: Mapping[str, str]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,18 @@ from engine.protocol import Sampling
 logger = logging.getLogger("forerun")
 
 FILE = "generation_config.json"
+_OVERRIDE = "--override-generation-config"
+_ABOVE_ZERO, _FINITE = math.ulp(0.0), sys.float_info.max
+_RANGES: Mapping[str, tuple[type, float, float]] = {
+    "temperature": (float, 0, _FINITE),
+    "top_k": (int, -1, 2**31 - 1),
+    "top_p": (float, _ABOVE_ZERO, 1),
+    "min_p": (float, 0, 1),
+    "repetition_penalty": (float, _ABOVE_ZERO, _FINITE),
+    "presence_penalty": (float, -2, 2),
+    "frequency_penalty": (float, -2, 2),
+    "max_new_tokens": (int, 1, _FINITE),
+}
 
 
 def own_generation_config(files: ModelFiles) -> Mapping[str, Any]:
@@ -35,25 +48,20 @@ def chosen_generation_config(flag: str, own: Mapping[str, Any]) -> Mapping[str, 
     return settings
 
 
-def sampling_defaults(settings: Mapping[str, Any]) -> Sampling:
-    """As in vLLM, `do_sample` plays no part: a request without a temperature samples."""
-
-    def number(key: str, neutral: float, low: float, high: float = math.inf) -> float:
-        value = settings.get(key)
-        if value is None:
-            return neutral
-        if type(value) not in (int, float) or not (low <= value <= high and math.isfinite(value)):
-            raise StartupError(f"{FILE} sets {key} to {value!r}, which is out of range; see --generation-config.")
-        return float(value)
-
-    above_zero = math.ulp(0.0)
-    return Sampling(
-        temperature=number("temperature", 1.0, 0),
-        top_k=max(int(number("top_k", 0, -1, 2**31 - 1)), 0),
-        top_p=number("top_p", 1.0, above_zero, 1),
-        min_p=number("min_p", 0.0, 0, 1),
-        repetition_penalty=number("repetition_penalty", 1.0, above_zero),
-    )
+def request_defaults(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> tuple[Sampling, int | None]:
+    """The sampling and the limit of a request that names none. As in vLLM, `do_sample` plays no part."""
+    if strangers := [str(key) for key in overrides if key not in _RANGES]:
+        raise StartupError(f"{_OVERRIDE} cannot set {', '.join(strangers)}; it takes {', '.join(_RANGES)}.")
+    values: dict[str, Any] = {"temperature": 1.0}
+    for key, (kind, low, high) in _RANGES.items():
+        if (value := overrides.get(key, settings.get(key))) is None:
+            continue
+        if type(value) not in (int, float) or not low <= value <= high or (kind is int and value % 1):
+            source, advice = (_OVERRIDE, "") if key in overrides else (FILE, f"; see {_OVERRIDE}")
+            raise StartupError(f"{source} sets {key} to {value!r}, which is out of range{advice}.")
+        values[key] = kind(value)
+    limit = values.pop("max_new_tokens", None)
+    return Sampling(**values | {"top_k": max(values.get("top_k", 0), 0)}), limit
 
 
 def eos_ids(vocab: int, *declared: Any) -> tuple[int, ...]:

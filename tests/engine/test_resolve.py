@@ -121,10 +121,33 @@ def test_sampling_defaults_come_from_where_the_flag_points(folder, tmp_path):
     assert "--generation-config" in refusal(folder, generation_config="neutral")
 
 
-@pytest.mark.parametrize(("key", "value"), [("top_p", 0), ("temperature", "hot"), ("repetition_penalty", -1)])
+def test_overrides_replace_single_defaults(folder):
+    assert plan_of(folder).max_new_tokens is None
+    write_generation_config(folder, temperature=0.7, top_k=20, top_p="broken", max_new_tokens=30)
+    overrides = {"top_k": None, "top_p": 0.5, "presence_penalty": 1.5}
+    plan = plan_of(folder, override_generation_config=overrides)
+    assert plan.sampling_defaults == Sampling(temperature=0.7, top_p=0.5, presence_penalty=1.5)
+    assert plan.max_new_tokens == 30
+    assert plan_of(folder, generation_config="vllm").max_new_tokens is None
+    assert plan_of(folder, override_generation_config=overrides | {"max_new_tokens": 9}).max_new_tokens == 9
+    assert "cannot set max_tokens; it takes" in refusal(folder, override_generation_config={"max_tokens": 9})
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("top_p", 0),
+        ("temperature", "hot"),
+        ("temperature", float("inf")),
+        ("repetition_penalty", -1),
+        ("max_new_tokens", 0),
+        ("max_new_tokens", 1.5),
+    ],
+)
 def test_a_bad_sampling_default_is_named(folder, key, value):
+    assert f"--override-generation-config sets {key}" in refusal(folder, override_generation_config={key: value})
     write_generation_config(folder, **{key: value})
-    assert key in refusal(folder)
+    assert f"generation_config.json sets {key}" in refusal(folder)
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,7 @@ def test_it_joins_a_cluster_drafts_on_triton_and_leaves_no_actor(head, tmp_path)
     model = write_tiny_model(tmp_path, num_hidden_layers=1)
     speculation = json.dumps({"method": "self", "quantization": "int8", "adaptive": False})
     flags = ["--address", head.stdout.readline().strip(), "--kernels=triton", "--speculative-config", speculation]
+    flags += ["--root-path=/llm", "--allowed-origins=*"]
     with forerun_serve(str(model), *flags, "--num-gpu-blocks-override=32") as server:
         server.wait_ready()
         request = {"model": str(model), "prompt": "Hi", "max_tokens": 5, "temperature": 0, "ignore_eos": True}
@@ -48,6 +49,10 @@ def test_it_joins_a_cluster_drafts_on_triton_and_leaves_no_actor(head, tmp_path)
         )
         assert drafted["choices"] == plain["choices"]
         assert drafted["metrics"]["speculative_decoding"]["num_accepted_draft_tokens"] > 0
+        for path in "/llm/v1/models", "/v1/models":  # through Serve's proxy
+            asked = {"origin": "https://app.example", "access-control-request-method": "GET"}
+            for reply in server.http.options(path, headers=asked), server.http.get(path, headers=asked):
+                assert (reply.status_code, reply.headers["access-control-allow-origin"]) == (200, "*")
         assert "Kernels: triton" in server.output
         wait_until(lambda: "forerun is ready" in server.output)
         server.process.send_signal(signal.SIGTERM)

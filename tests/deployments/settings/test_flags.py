@@ -1,4 +1,4 @@
-import logging
+import json
 import shlex
 import subprocess
 import sys
@@ -9,9 +9,10 @@ import yaml
 
 from deployments.settings.api_keys import is_allowed
 from deployments.settings.command_line import parse
-from deployments.settings.flags import INERT, Launch, spell
+from deployments.settings.flags import Launch, spell
 from deployments.settings.manual import manual
 from deployments.settings.reading import read_flags, read_keys
+from deployments.settings.verdicts import COMMON
 from engine.config import Config, SpeculativeConfig
 from engine.errors import StartupError
 
@@ -24,13 +25,6 @@ def read(line):
 
 def config_of(line):
     return read(line)[0]
-
-
-@pytest.fixture
-def log(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("forerun"), "propagate", True)
-    caplog.set_level(logging.INFO, "forerun")
-    return caplog
 
 
 def test_a_model_alone_gives_the_defaults():
@@ -73,6 +67,54 @@ def test_flags_keys_and_yaml_give_one_configuration():
     strings["enable_prefix_caching"] = "false"
     assert read_keys(strings) == expected
     assert read_keys({key: yaml.safe_load(value) for key, value in strings.items()}) == expected
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        """m -sc '{"method": "ngram", "num_speculative_tokens": 3}'""",
+        """m -sc '{"method": "ngram"}' -sc.num_speculative_tokens=3""",
+        "--speculative-config.method ngram --speculative_config.num_speculative_tokens 3 m",
+        "m --spec-method ngram --spec-tokens 3",
+    ],
+)
+def test_all_spellings_of_speculation_mean_the_same(line):
+    assert config_of(line) == Config("m", speculative_config=SpeculativeConfig("ngram", num_speculative_tokens=3))
+
+
+def test_dotted_keys_build_json():
+    members = "a.b=1.5", "a.c=yarn", "d=False", 'e={"f":null}', "g+=x,y", "g+=z", "h=-1"
+    config, _ = read_flags(parse(["m", *(f"--hf-overrides.{member}" for member in members)]))
+    assert config.hf_overrides == {"a": {"b": 1.5, "c": "yarn"}, "d": False, "e": {"f": None}, "g": [*"xyz"], "h": -1}
+    assert config_of("m -sc.model 1.10").speculative_config.model == "1.10"
+    keys = {"model": "m", "default_chat_template_kwargs.enable_thinking": "false"}
+    assert read_keys(keys).default_chat_template_kwargs == {"enable_thinking": False}
+
+
+def test_every_spelling_on_the_command_line_wins_over_the_file(tmp_path):
+    lines = ["no-enable-prefix-caching: true", "disable-log-requests: true", "max-model-len: 64"]
+    lines += ["speculative-config: {method: none, adaptive: false}", "speculative-config.prompt_lookup_max: 5"]
+    (tmp_path / "flags.yaml").write_text("\n".join(lines))
+    line = f"m --config {shlex.quote(str(tmp_path / 'flags.yaml'))}"
+    speculation = SpeculativeConfig("none", adaptive=False, prompt_lookup_max=5)
+    off = {"enable_prefix_caching": False, "disable_log_requests": True}
+    assert config_of(line) == Config("m", max_model_len=64, speculative_config=speculation, **off)
+    assert config_of(f"{line} --enable-prefix-caching --enable-log-requests --max-model-len auto -sc.method ngram") == (
+        Config("m", speculative_config=SpeculativeConfig("ngram", adaptive=False, prompt_lookup_max=5))
+    )
+
+
+@pytest.mark.parametrize("length", ["auto", "AUTO", "-1"])
+def test_an_automatic_length_is_the_default(length):
+    assert config_of(f"m --max-model-len {length}") == Config("m")
+    assert read_keys({"model": "m", "max_model_len": yaml.safe_load(length)}) == Config("m")
+
+
+def test_origins_are_a_json_list_or_one_word():
+    origins = ("http://[::1]:3000", "chrome-extension://abc")
+    assert config_of(f"--allowed-origins '{json.dumps(origins)}' m").allowed_origins == origins
+    assert config_of("m --allowed-origins *").allowed_origins == ("*",)
+    assert config_of("m --allowed-origins []") == Config("m")
 
 
 def test_a_model_may_have_several_names():
@@ -148,10 +190,25 @@ def test_a_default_lookup_bound_gives_way_to_the_one_given(flag, length):
         ("m --ngram-prompt-lookup-min 5 --ngram-prompt-lookup-max 4", r"-min \(5\) is above"),
         ("m -tp 0", "--tensor-parallel-size must be at least 1"),
         ("m -dp 3 --max-replicas 2", "--max-replicas cannot be less than --data-parallel-size"),
-        ("m --pipeline-parallel-size 2", "--pipeline-parallel-size 2 is not supported yet"),
+        ("m --pipeline-parallel-size 2", "--pipeline-parallel-size 2 is not supported, only 1"),
         ("m --speculative-draft-tensor-parallel-size 0", "-parallel-size must be at least 1"),
         ("m --gpu-memory-utilization 90", "--gpu-memory-utilization must be .*1"),
         ("m --gpu-memory-utilization nan", "--gpu-memory-utilization must be"),
+        ("m --max-model-len -2", "--max-model-len must be at least 2"),
+        ("m --allowed-origins https://a.example/", "--allowed-origins must be .*no path"),
+        ("m --allowed-origins a.example", "--allowed-origins must be .*like https:"),
+        ("m --allowed-origins http://a,http://b", "--allowed-origins must be"),
+        ("m --allowed-origins [*]", "--allowed-origins is not valid JSON"),
+        ("m --allowed-methods post", "--allowed-methods must be .*capitals"),
+        ("m --root-path llm", "--root-path must be a path"),
+        ("m --default-chat-template-kwargs [1]", "--default-chat-template-kwargs must be a JSON object"),
+        ("m --enable-log-requests --disable-log-requests", "--disable-log-requests is given twice"),
+        ("m --seed.a 1", "--seed is no JSON object"),
+        ("m --speculative-confg.method ngram", "the nearest is --speculative-config"),
+        ("m -sc.method", "-sc.method: expected one argument"),
+        ("m -sc.method --seed=1", "-sc.method: expected one argument"),
+        ("""m -sc '{"method": "none"}' -sc.method ngram""", "--speculative-config.method is given twice"),
+        ("m --hf-overrides.a 1 --hf-overrides.a.b 2", "--hf-overrides.a.b is given twice"),
         ("m --api-key hünter2", r"^--api-key must be text [^2]*$"),
     ],
 )
@@ -168,7 +225,7 @@ def test_the_builder_refuses_keys_that_it_cannot_honour(key, complaint):
         read_keys({"model": "m", key: "1"})
 
 
-@pytest.mark.parametrize("flag", INERT, ids=lambda flag: flag.name)
+@pytest.mark.parametrize("flag", [flag for flag in COMMON if flag.accepted is None], ids=lambda flag: flag.name)
 def test_an_inert_flag_changes_nothing_and_says_why(flag, log):
     assert config_of(f"m {spell(flag.name)} {'' if flag.type is bool else 1}") == Config(model="m")
     assert log.messages == [f"{spell(flag.name)} changes nothing. {flag.help}"]
@@ -206,6 +263,11 @@ def test_the_api_key_comes_from_the_flag_or_else_the_environment_and_only_its_di
         config, _ = read(line)
         assert [each for each in (b"ambient", b"typed") if is_allowed(b"Bearer " + each, config.api_key)] == [key]
         assert key.decode() not in repr(config)
-    monkeypatch.setenv(variable, "")
-    with pytest.raises(StartupError, match=f"{variable} must be .* not empty"):
+
+
+def test_an_empty_variable_means_no_key_only_where_it_does_to_vllm(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "")
+    assert config_of("m").api_key == ()
+    monkeypatch.setenv("FORERUN_API_KEY", "")
+    with pytest.raises(StartupError, match=r"FORERUN_API_KEY must be .* not empty"):
         read("m")
