@@ -69,7 +69,9 @@ def _parser() -> argparse.ArgumentParser:
         section = parser.add_argument_group(title)
         for flag in group:
             names = filter(None, [spell(flag.name), flags.ALIASES.get(flag.name)])
-            options = _options(flag) | ({} if flag in listed else {"help": argparse.SUPPRESS})
+            options = _options(flag)
+            if flag not in listed:
+                options["help"] = argparse.SUPPRESS
             section.add_argument(*names, default=argparse.SUPPRESS, **options)
     return parser
 

@@ -61,7 +61,8 @@ def request_defaults(settings: Mapping[str, Any], overrides: Mapping[str, Any]) 
             raise StartupError(f"{source} sets {key} to {value!r}, which is out of range{advice}.")
         values[key] = kind(value)
     limit = values.pop("max_new_tokens", None)
-    return Sampling(**values | {"top_k": max(values.get("top_k", 0), 0)}), limit
+    values["top_k"] = max(values.get("top_k", 0), 0)
+    return Sampling(**values), limit
 
 
 def eos_ids(vocab: int, *declared: Any) -> tuple[int, ...]:
