@@ -18,6 +18,14 @@ def usage(completion_tokens, **extra):
     return {"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens": completion_tokens}, **extra}
 
 
+def _prompt_usage(body, earlier):
+    """A message is a token, and is cached if an earlier request with the same salt began alike."""
+    messages = body["messages"]
+    others = [other.get("messages", []) for other in earlier if other.get("cache_salt") == body.get("cache_salt")]
+    cached = max((len(other) for other in others if other == messages[: len(other)]), default=0)
+    return {"prompt_tokens": len(messages), "prompt_tokens_details": {"cached_tokens": cached}}
+
+
 class FakeOpenAI(ThreadingHTTPServer):
     answer = "Hello,\u2028world"
     request_queue_size = 64
@@ -48,6 +56,7 @@ class FakeOpenAI(ThreadingHTTPServer):
 
     def complete(self, body):
         with self._lock:
+            prompt = _prompt_usage(body, self.bodies) if "messages" in body else {}
             self.bodies.append(body)
             self._at_once += 1
             self.most_at_once = max(self.most_at_once, self._at_once)
@@ -59,6 +68,7 @@ class FakeOpenAI(ThreadingHTTPServer):
         pieces = [*self.answer, self.plain_ending] if plain else [self.answer[:1], self.answer[1:]]
         drafts = {} if plain else {"lookup": {"drafted": 4, "accepted": 3}}
         last = usage(len(self.answer), metrics={"speculative_decoding": {"by_proposer": drafts}})
+        last["usage"] |= prompt
         return events(*(chunk({"content": piece}) for piece in pieces), chunk({}, "stop"), last)
 
 

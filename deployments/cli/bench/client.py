@@ -31,6 +31,7 @@ class Timing:
     answers: tuple[str, ...]  # one for each choice
     finish_reasons: tuple[str, ...]
     by_proposer: dict[str, dict[str, int]]  # `drafted` and `accepted` tokens
+    cached_tokens: int | None = None  # of the prompt, if the server tells
 
     @property
     def decoding_rate(self) -> float | None:
@@ -163,6 +164,7 @@ class _Stream:
         if self._usage is None:
             raise BenchError("The stream reports no usage, so its tokens cannot be counted.")
         indices = sorted(self._finish_reasons)
+        cached = (self._usage.get("prompt_tokens_details") or {}).get("cached_tokens")
         return Timing(
             first_token=min(self._arrivals, default=self._ended),
             seconds=self._ended,
@@ -172,6 +174,7 @@ class _Stream:
             answers=tuple(self._answers[index] for index in indices),
             finish_reasons=tuple(self._finish_reasons[index] for index in indices),
             by_proposer=self._speculation.get("by_proposer") or {},
+            cached_tokens=None if cached is None else int(cached),
         )
 
 

@@ -20,7 +20,14 @@ from deployments.cli.bench.comparison import play_both
 from deployments.cli.bench.errors import BenchError
 from deployments.cli.bench.summary import Summary, summarize
 from deployments.cli.bench.traffic import Pace, play
-from deployments.cli.bench.workloads import WARM_UP, WORKLOADS, Episode, read_requests
+from deployments.cli.bench.workloads import (
+    DEFAULT_WORKLOADS,
+    WARM_UP,
+    WORKLOADS,
+    Episode,
+    read_conversations,
+    read_requests,
+)
 
 DEFAULT_EPISODES = 4
 CHART_SUFFIXES = (".png", ".svg", ".pdf")
@@ -32,8 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", help="The model to ask for. Default: the server's first.")
     add("--api-key", help="Sent as a bearer token.")
     source = parser.add_mutually_exclusive_group().add_argument
-    source("--workload", nargs="+", choices=list(WORKLOADS), help="Built-in workloads. Default: all.")
+    source("--workload", nargs="+", choices=list(WORKLOADS), help="Built-in workloads. Default: all but tools.")
     source("--file", type=Path, help="Your own requests: a JSON Lines file with one request body a line.")
+    source("--replay", type=Path, help="Your own conversations, one a line, each sent turn by turn.")
     add("--num-prompts", type=at_least(1), help="Prompts a workload. Default: 4, or two a stream, or the whole file.")
     add("--concurrency", type=at_least(1), help="Most requests at once. Default: 1, or any number with --request-rate.")
     add("--request-rate", type=at_least(0.001), help="Arrivals a second, at random intervals.")
@@ -81,8 +89,10 @@ async def _bench(arguments: argparse.Namespace, log: Console) -> int:
     pace = Pace(arguments.concurrency or (None if arguments.request_rate else 1), arguments.request_rate)
     if arguments.file:
         workloads = {arguments.file.name: read_requests(arguments.file)}
+    elif arguments.replay:
+        workloads = {arguments.replay.name: read_conversations(arguments.replay)}
     else:
-        workloads = {name: WORKLOADS[name]() for name in arguments.workload or WORKLOADS}
+        workloads = {name: WORKLOADS[name]() for name in arguments.workload or DEFAULT_WORKLOADS}
     summaries: list[Summary] = []
     async with connect(arguments.url, arguments.model, arguments.api_key) as client:
         # A failure here is left for the real requests to report: the server may just lack a chat template.
@@ -100,7 +110,8 @@ async def _bench(arguments: argparse.Namespace, log: Console) -> int:
 
 def _prepare(episodes: Sequence[Episode], arguments: argparse.Namespace) -> list[Episode]:
     """Give each a seed, so that sampled answers can be compared too."""
-    default = len(episodes) if arguments.file else max(DEFAULT_EPISODES, 2 * (arguments.concurrency or 1))
+    own = arguments.file or arguments.replay
+    default = len(episodes) if own else max(DEFAULT_EPISODES, 2 * (arguments.concurrency or 1))
     fields = {}
     if arguments.temperature is not None:
         fields["temperature"] = arguments.temperature

@@ -27,6 +27,7 @@ class Figures:
     first_token_seconds: Percentiles | None
     decoding_rate: Percentiles | None
     request_seconds: Percentiles | None
+    cache_hits: float | None  # the share of prompt tokens, if the server tells
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,15 @@ def _figures(run: Run) -> Figures:
         first_token_seconds=_percentiles(timing.first_token for timing in timings),
         decoding_rate=_percentiles(timing.decoding_rate for timing in timings),
         request_seconds=_percentiles(timing.seconds for timing in timings),
+        cache_hits=_cache_hits(timings),
     )
+
+
+def _cache_hits(timings: Sequence[Timing]) -> float | None:
+    """Some servers leave the count out of a reply that had no hit."""
+    cached = [timing.cached_tokens for timing in timings if timing.cached_tokens is not None]
+    prompt_tokens = sum(timing.prompt_tokens for timing in timings)
+    return sum(cached) / prompt_tokens if cached and prompt_tokens else None
 
 
 def _percentiles(values: Iterable[float | None]) -> Percentiles | None:

@@ -11,18 +11,23 @@ from rich.text import Text
 from deployments.cli.bench.summary import Figures, Gain, Percentiles, Summary
 
 ERRORS_SHOWN = 5
+_GAIN_HEADERS = ("decoding\nspeed-up", "request\nspeed-up", "identical", "accepted of drafted")
 
 
 def show(summaries: Sequence[Summary], console: Console) -> None:
     speed = _table("workload", "requests", "first token, s\np50 / p99", "decoding, tok/s\np50 / p10")
     speed.add_column("request, s\np50 / p99", justify="right")
     speed.add_column("total\ntok/s", justify="right")
-    gains = _table("workload", "decoding\nspeed-up", "request\nspeed-up", "identical", "accepted of drafted")
+    compared = any(summary.gain for summary in summaries)
+    gains = _table("workload", "cache\nhits", *(_GAIN_HEADERS if compared else ()))
     for summary in summaries:
         speed.add_row(Text(summary.workload), *_speed_cells(summary.served))
-        if summary.plain and summary.gain:
+        if summary.plain:
             speed.add_row("  spec. off", *_speed_cells(summary.plain), style="dim")
-            gains.add_row(Text(summary.workload), *_gain_cells(summary.gain))
+        hits = summary.served.cache_hits
+        if summary.gain or hits is not None:
+            gain = _gain_cells(summary.gain) if summary.gain else []
+            gains.add_row(Text(summary.workload), "-" if hits is None else f"{hits:.0%}", *gain)
     console.print(speed)
     if gains.row_count:
         console.print(gains)

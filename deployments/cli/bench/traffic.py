@@ -78,6 +78,8 @@ async def _play_episode(client: Client, episode: Episode) -> Played:
         # A new salt hides every earlier run from the prefix cache and from lookup.
         body["cache_salt"] = secrets.token_hex(16)
     try:
+        for length in episode.earlier_turns:
+            played.turns.append(await client.time_request(body | {"messages": body["messages"][:length]}))
         played.turns.append(await client.time_request(body))
         for message in episode.follow_ups:
             answer = {"role": "assistant", "content": played.turns[-1].answers[0]}

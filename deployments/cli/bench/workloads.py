@@ -1,10 +1,11 @@
-"""What to send: the built-in workloads, or a user's file of requests."""
+"""What to send: the built-in workloads, or a user's file of requests or conversations."""
 
 import json
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from importlib import resources
+from itertools import pairwise
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -25,6 +26,7 @@ class Episode:
 
     body: Json
     follow_ups: tuple[str, ...] = ()
+    earlier_turns: tuple[int, ...] = ()  # of a recorded conversation: how many of the messages each one sends
 
     def with_fields(self, fields: Mapping[str, Any]) -> "Episode":
         """Set these fields of the request, and drop those that are None."""
@@ -33,14 +35,24 @@ class Episode:
 
 def read_requests(path: Path) -> list[Episode]:
     """One request body a line, bare or under `body` as in OpenAI's batch files."""
+    return [_parse(line, place) for place, line in _lines(path).items()]
+
+
+def read_conversations(path: Path) -> list[Episode]:
+    """The same, but each line's messages are a whole conversation, to be sent turn by turn."""
+    return [_replay(_parse(line, place).body, place) for place, line in _lines(path).items()]
+
+
+def _lines(path: Path) -> dict[str, str]:
+    """By the words that name their place."""
     try:
         lines = read_text(path).split("\n")  # not `splitlines`, since JSON strings may hold U+2028 and the like
     except StartupError as error:
         raise BenchError(str(error)) from error
-    episodes = [_parse(line, f"{path}, line {number}") for number, line in enumerate(lines, 1) if line.strip()]
-    if not episodes:
+    filled = {f"{path}, line {number}": line for number, line in enumerate(lines, 1) if line.strip()}
+    if not filled:
         raise BenchError(f"{path} holds no requests.")
-    return episodes
+    return filled
 
 
 def _parse(line: str, place: str) -> Episode:
@@ -55,6 +67,25 @@ def _parse(line: str, place: str) -> Episode:
     if not isinstance(body, dict) or (body.get("messages") is None) == (body.get("prompt") is None):
         raise BenchError(f"{place}: a request is a JSON object with either `messages` or `prompt`.")
     return Episode(body).with_fields({})
+
+
+def _replay(body: Json, place: str) -> Episode:
+    """The model is asked wherever the assistant spoke next, and after a last message that nobody answered."""
+    messages = body.get("messages")
+    if not isinstance(messages, list):
+        raise BenchError(f"{place}: a conversation has a list of `messages`.")
+    roles = [message.get("role") if isinstance(message, dict) else None for message in messages]
+    if unnamed := [number for number, role in enumerate(roles, 1) if not isinstance(role, str)]:
+        raise BenchError(f"{place}: message {unnamed[0]} is not an object with a `role`.")
+    if "user" not in roles:
+        raise BenchError(f"{place}: the conversation has no message with the role `user`.")
+    first = roles.index("user")
+    *earlier, last = (
+        length
+        for length, (role, following) in enumerate(pairwise([*roles[first:], "assistant"]), first + 1)
+        if role != "assistant" and following == "assistant"
+    )
+    return Episode(body | {"messages": messages[:last]}, earlier_turns=tuple(earlier))
 
 
 def _texts(name: str) -> Json:
@@ -123,6 +154,30 @@ def _agent_episodes() -> list[Episode]:
     ]
 
 
+def _tool(name: str, item: Json) -> Json:
+    properties = {key: {"type": "string", "description": text} for key, text in item["arguments"].items()}
+    parameters = {"type": "object", "properties": properties, "required": list(properties)}
+    function = {"name": name, "description": item["description"], "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def _tool_conversations() -> list[Episode]:
+    texts = _texts("tools")
+    tools = [_tool(name, item) for name, item in texts["tools"].items()]
+    episodes = []
+    for item in texts["conversations"]:
+        messages: list[Json] = [{"role": "system", "content": texts["system"]}]
+        messages.append({"role": "user", "content": item["task"]})
+        for number, step in enumerate(item["steps"]):
+            call_id = f"call{number:05}"  # Mistral's templates insist on nine letters and digits
+            function = {"name": step["tool"], "arguments": json.dumps(step["arguments"])}
+            calls = [{"id": call_id, "type": "function", "function": function}]
+            messages.append({"role": "assistant", "content": "", "tool_calls": calls})
+            messages.append({"role": "tool", "tool_call_id": call_id, "content": step["result"]})
+        episodes.append(_replay({"messages": messages, "tools": tools, "max_tokens": 256}, "tools.toml"))
+    return episodes
+
+
 WARM_UP = _ask("Name the days of the week, and then name them backwards.", 24, temperature=0)
 
 WORKLOADS: Mapping[str, Callable[[], list[Episode]]] = MappingProxyType(
@@ -134,5 +189,7 @@ WORKLOADS: Mapping[str, Callable[[], list[Episode]]] = MappingProxyType(
         "chat": _chats,
         "agent": _agent_episodes,
         "long": _long_prompts,
+        "tools": _tool_conversations,
     }
 )
+DEFAULT_WORKLOADS = tuple(name for name in WORKLOADS if name != "tools")  # many servers refuse tools unless set up

@@ -73,3 +73,11 @@ def test_speed_ups_compare_each_request_with_itself():
     assert (summary.gain.decoding_speedup, summary.gain.request_speedup) == (5 / 2, 7 / 4)
     assert (summary.served.throughput, summary.plain.decoding_rate.p50) == (5 / 4, pytest.approx((4 + 49) / 5 / 2))
     assert not summary.passed
+
+
+def test_cache_hits_are_a_share_of_all_prompt_tokens_and_unknown_if_the_server_never_tells():
+    told = usage(1)
+    told["usage"]["prompt_tokens_details"] = {"cached_tokens": 4}
+    silent, hit = answer("a", tokens=1), time_stream(events(chunk({"content": "a"}, "stop"), told))
+    assert summarize("test", Run([Played([silent, hit])], seconds=1)).served.cache_hits == 4 / 14
+    assert summarize("test", Run([Played([silent])], seconds=1)).served.cache_hits is None

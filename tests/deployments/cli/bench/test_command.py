@@ -1,5 +1,6 @@
 import argparse
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -30,10 +31,11 @@ def bench(server, tmp_path):
     return run
 
 
-def test_every_workload_runs_and_is_drawn(bench, tmp_path, capsys):
+def test_the_default_workloads_run_and_are_drawn_and_need_no_tools(bench, server, tmp_path, capsys):
     status, workloads = bench("--num-prompts", 1, "--chart", tmp_path / "chart.png")
     assert status == 0
-    assert [workload["workload"] for workload in workloads] == list(WORKLOADS)
+    assert [workload["workload"] for workload in workloads] == [name for name in WORKLOADS if name != "tools"]
+    assert not any("tools" in body for body in server.bodies)
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
     assert "lookup 75% of 4" in capsys.readouterr().out
 
@@ -67,6 +69,39 @@ def test_an_agents_turns_share_a_salt_and_carry_its_answers(bench, server):
     assert len({body["cache_salt"] for body in server.bodies}) == 1
     assert [len(body["messages"]) for body in server.bodies] == [2, 4, 6, 8]
     assert server.bodies[1]["messages"][2] == {"role": "assistant", "content": server.answer}
+
+
+def test_a_conversation_is_replayed_as_recorded_and_each_side_has_a_cache_of_its_own(bench, server, tmp_path, capsys):
+    call = {"id": "c", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+    messages = [
+        {"role": "system", "content": "Help."},
+        {"role": "user", "content": "Look."},
+        {"role": "assistant", "content": None, "tool_calls": [call, call | {"id": "d"}]},
+        {"role": "tool", "tool_call_id": "c", "content": "a cat"},
+        {"role": "tool", "tool_call_id": "d", "content": "a dog"},
+        {"role": "assistant", "content": "Pets."},
+    ]
+    tools = [{"type": "function", "function": {"name": "look"}}]
+    path = tmp_path / "log.jsonl"
+    path.write_text(5 * (json.dumps({"messages": messages, "tools": tools}) + "\n"))
+    status, [log] = bench("--replay", path)
+    assert [body["messages"] for body in server.bodies] == [messages[:2], messages[:5]] * 10
+    assert all(body["tools"] == tools for body in server.bodies)
+    assert (status, log["gain"]["identical"]) == (0, 10)
+    assert log["served"]["cache_hits"] == log["plain"]["cache_hits"] == 2 / 7
+    assert re.search(r"log.jsonl +29% .* 10 of 10", capsys.readouterr().out)
+
+    server.bodies.clear()
+    assert bench("--file", path, "--no-compare")[0] == 0
+    assert [body["messages"] for body in server.bodies] == [messages] * 5
+
+
+def test_another_server_shows_its_cache_hits_too(bench, server, capsys):
+    server.owner = "someone"
+    status, [tools] = bench("--workload", "tools", "--num-prompts", 1)
+    assert [len(body["messages"]) for body in server.bodies] == [2, 4, 6, 8, 10]
+    assert (status, tools["served"]["cache_hits"]) == (0, 20 / 30)
+    assert re.search(r"tools +67%", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(

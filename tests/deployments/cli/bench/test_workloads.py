@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 
 from deployments.cli.bench.errors import BenchError
-from deployments.cli.bench.workloads import WORKLOADS, read_requests
+from deployments.cli.bench.workloads import WORKLOADS, read_conversations, read_requests
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -52,6 +52,50 @@ def test_a_bad_line_is_named(tmp_path, line, cause):
     path.write_bytes(b'{"prompt": "a"}\r\n\r\n' + line)
     with pytest.raises(BenchError, match=f"line 3: {cause}"):
         read_requests(path)
+
+
+def test_the_recorded_calls_meet_their_tools_schemas():
+    for episode in WORKLOADS["tools"]():
+        schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in episode.body["tools"]}
+        calls = [call["function"] for message in episode.body["messages"] for call in message.get("tool_calls", ())]
+        assert len(calls) == len(episode.earlier_turns) >= 3
+        for call in calls:
+            jsonschema.validate(json.loads(call["arguments"]), schemas[call["name"]] | {"additionalProperties": False})
+
+
+@pytest.mark.parametrize(
+    ("roles", "lengths"),
+    [
+        ("user", [1]),
+        ("user assistant", [1]),
+        ("system user assistant tool tool assistant user", [2, 5, 7]),
+        ("system assistant user user assistant assistant tool assistant assistant", [4, 7]),
+        ("user assistant tool developer assistant", [1, 4]),
+    ],
+)
+def test_a_turn_ends_where_the_assistant_begins_to_answer(tmp_path, roles, lengths):
+    path = tmp_path / "log.jsonl"
+    line = json.dumps({"body": {"messages": [{"role": role, "content": "é"} for role in roles.split()]}})
+    path.write_text(f"\n{line}\n", "utf-16", newline="\r\n")
+    (episode,) = read_conversations(path)
+    assert [*episode.earlier_turns, len(episode.body["messages"])] == lengths
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('{"prompt": "a"}', "a conversation has a list of `messages`"),
+        ('{"messages": "[]"}', "a conversation has a list of `messages`"),
+        ('{"messages": []}', "the conversation has no message with the role `user`"),
+        ('{"messages": [{"role": "human"}]}', "the conversation has no message with the role `user`"),
+        ('{"messages": [{"role": "user"}, {"from": "gpt"}]}', "message 2 is not an object with a `role`"),
+        ('{"messages": ["hello"]}', "message 1 is not an object"),
+    ],
+)
+def test_a_line_that_is_no_conversation_is_named(tmp_path, line, cause):
+    (tmp_path / "log.jsonl").write_text(f"\n{line}")
+    with pytest.raises(BenchError, match=f"line 2: {cause}"):
+        read_conversations(tmp_path / "log.jsonl")
 
 
 def test_an_empty_file_is_refused(tmp_path):
