@@ -57,6 +57,7 @@ class Request:
     max_draft_tokens: int | None = None  # this request's ceiling; 0 turns speculation off
     cache_salt: str = ""
     priority: int = 0  # lower goes first
+    public_id: str = ""  # what the client sees, and may have chosen; unlike `id`, it need not be unique
     trace_parent: str = ""  # the caller's W3C `traceparent`, as it was sent
     trace_state: str = ""
     generated: tuple[int, ...] = ()  # it resumes after these, which did not end it; never with `score_prompt`

@@ -37,7 +37,7 @@ class Application:
     """Stands in for Serve: it introduces routers and replicas, and replaces a replica whose worker is lost."""
 
     def __init__(self, rig, new_worker=None, **settings):
-        config = dataclasses.replace(rig.plan.config, disable_log_requests=True, block_size=4, **settings)
+        config = dataclasses.replace(rig.plan.config, **{"disable_log_requests": True, "block_size": 4} | settings)
         self.plan = dataclasses.replace(rig.plan, config=config)
         self.new_worker = new_worker or rig.worker
         self.before_step = lambda step: None

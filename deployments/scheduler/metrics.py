@@ -1,13 +1,16 @@
 """A replica's Prometheus metrics, under vLLM's names."""
 
+import collections
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import cache
 from itertools import accumulate
 from typing import get_args
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
+from prometheus_client import CollectorRegistry, Counter, Gauge, Metric
 from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
+from prometheus_client.utils import INF, floatToGoString
 
 from deployments.wire.messages import Counts, Refusal
 from engine.drafting.registry import LABELS
@@ -15,45 +18,53 @@ from engine.plan import Plan
 from engine.protocol import Phases, ProposerName, StepResult
 from engine.scheduling.scheduler import Events, Load
 
+Verdict = tuple[tuple[ProposerName, ...], int]  # who drafted each token of a draft, and how many were accepted
+
 _TOKEN_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 2.5, 5, 10, 40)
 _REQUEST_SECONDS = (0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640, 1280, 2560)
+_TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
+_MOST_VERDICTS = 256  # different ones that wait to be counted, which bounds the time that counting takes
 
 
-class _BulkHistogram(Collector):
+class _Histogram(Collector):
     """The library's takes one observation a call, and a step has one for every token."""
 
-    def __init__(self, name: str, help: str) -> None:
-        self._name, self._help = name, help
-        self._counts = [0] * (len(_TOKEN_SECONDS) + 1)
+    def __init__(self, name: str, help: str, bounds: Sequence[float]) -> None:
+        self._name, self._help, self._bounds = name, help, bounds
+        self._labels = [floatToGoString(bound) for bound in (*bounds, INF)]
+        self._counts = [0] * len(self._labels)
         self._sum = 0.0
 
-    def observe(self, seconds: float, times: int) -> None:
-        self._counts[bisect_left(_TOKEN_SECONDS, seconds)] += times
-        self._sum += seconds * times
+    def observe(self, value: float, times: int = 1) -> None:
+        self._counts[bisect_left(self._bounds, value)] += times
+        self._sum += value * times
 
     def collect(self) -> Iterable[Metric]:
-        bounds = [*(str(float(bound)) for bound in _TOKEN_SECONDS), "+Inf"]
-        buckets = list(zip(bounds, accumulate(self._counts), strict=True))
+        buckets = list(zip(self._labels, accumulate(self._counts), strict=True))
         return [HistogramMetricFamily(self._name, self._help, buckets=buckets, sum_value=self._sum)]
 
 
 class Metrics:
-    """`model_name` and `replica` are the same for every series, so they are added only when collecting."""
+    """The labels that are the same for every series are added only when collecting."""
 
     def __init__(self, plan: Plan, replica: str) -> None:
-        self._prefix = plan.config.metrics_prefix
-        self._labels = {"model_name": plan.model_names[0], "replica": replica}
-        self._registry = CollectorRegistry()
+        self._config, self._prefix = plan.config, plan.config.metrics_prefix
+        self._labels = {"model_name": plan.model_names[0], "replica": replica, "engine": "0"}
+        self._registry = CollectorRegistry(auto_describe=True)
         counter, gauge, histogram = self._counter, self._gauge, self._histogram
 
-        self._drafts = counter("spec_decode_num_drafts", "Drafts, by the proposer that began them.", "proposer")
-        self._drafted = counter("spec_decode_num_draft_tokens", "Draft tokens that were verified.", "proposer")
-        self._accepted = counter("spec_decode_num_accepted_tokens", "Draft tokens that were committed.", "proposer")
-        self._accepted_at = counter(
+        drafts = counter("spec_decode_num_drafts", "Drafts, by the proposer that began them.", "proposer")
+        drafted = counter("spec_decode_num_draft_tokens", "Draft tokens that were verified.", "proposer")
+        accepted = counter("spec_decode_num_accepted_tokens", "Draft tokens that were committed.", "proposer")
+        accepted_at = counter(
             "spec_decode_num_accepted_tokens_per_pos", "The same, by place in the draft.", "proposer", "position"
         )
+        self._drafts, self._drafted = cache(drafts.labels), cache(drafted.labels)
+        self._accepted, self._accepted_at = cache(accepted.labels), cache(accepted_at.labels)
+        self._verdicts: collections.Counter[Verdict] = collections.Counter()
         self._speedup = gauge("spec_decode_speedup", "The estimated speed against plain decoding.")
         self._step_seconds = counter("step_seconds", "The worker's time, by phase of a step.", "phase")
+        self._step_rows = histogram("iteration_tokens_total", "The rows of a step.", _TOKENS)
 
         self._cache_queries = counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
         self._cache_hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
@@ -61,15 +72,25 @@ class Metrics:
         self._running = gauge("num_requests_running", "Requests that hold blocks.")
         self._waiting = gauge("num_requests_waiting", "Requests in the queue.")
         self._cache_usage = gauge("kv_cache_usage_perc", "The share of blocks that requests hold, from 0 to 1.")
+        settings = "block_size", "num_gpu_blocks", "enable_prefix_caching"
+        self._cache_config = gauge("cache_config_info", "The KV cache's settings, as labels.", *settings)
 
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens, once for all the choices of a prompt.")
         self._generated = counter("generation_tokens", "Tokens generated.")
         self._ended = counter("request_success", "Choices that ended, by reason.", "finished_reason")
         self._first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.")
-        self._between_tokens = _BulkHistogram(f"{self._prefix}:inter_token_latency_seconds", "Between tokens.")
-        self._registry.register(self._between_tokens)
+        self._between_tokens = histogram("inter_token_latency_seconds", "Between tokens.", _TOKEN_SECONDS)
         self._queue_time = histogram("request_queue_time_seconds", "From arrival to the first step.")
         self._latency = histogram("e2e_request_latency_seconds", "From arrival to the last token.")
+        self._prefill_time = histogram("request_prefill_time_seconds", "From the first step to the first token.")
+        self._decode_time = histogram("request_decode_time_seconds", "From the first token to the last.")
+        self._inference_time = histogram("request_inference_time_seconds", "From the first step to the last token.")
+        self._token_time = histogram(
+            "request_time_per_output_token_seconds", "A request's mean time between tokens.", _TOKEN_SECONDS
+        )
+        self._prompt_length = histogram("request_prompt_tokens", "A request's prompt tokens.", _TOKENS)
+        self._answer_length = histogram("request_generation_tokens", "A request's generated tokens.", _TOKENS)
+        self._longest_choice = histogram("request_max_num_generation_tokens", "A prompt's longest choice.", _TOKENS)
         self._compile_time = histogram("grammar_compile_seconds", "Compiling one grammar.")
 
         self._failovers = counter("request_failovers", "Requests taken over from a replica that was lost.")
@@ -80,7 +101,7 @@ class Metrics:
         self._phases = [self._step_seconds.labels(phase) for phase in Phases._fields]
         # A series that starts at zero shows its first increase in a rate.
         for proposer in LABELS:
-            for series in (self._drafts, self._drafted, self._accepted):
+            for series in (drafts, drafted, accepted):
                 series.labels(proposer)
         for reason in ("stop", "length", "abort", "error"):
             self._ended.labels(reason)
@@ -91,19 +112,26 @@ class Metrics:
         for phase, seconds in zip(self._phases, result.seconds, strict=True):
             phase.inc(max(seconds, 0))
         self._speedup.set(result.speedup)
+        self._step_rows.observe(result.rows)
         self._cache_queries.inc(events.cache_queries)
         self._cache_hits.inc(events.cache_hits)
         self._preemptions.inc(events.preemptions)
         for seconds in events.queue_seconds:
             self._queue_time.observe(seconds)
 
+    def drafts_judged(self, verdicts: Iterable[Verdict]) -> None:
+        """Counting one takes a call for each token, and the same few come up in step after step. So they wait."""
+        self._verdicts.update(verdicts)
+        if len(self._verdicts) > _MOST_VERDICTS:
+            self._count_verdicts()
+
     def drafts_verified(self, drafted_by: tuple[ProposerName, ...], accepted: int, times: int) -> None:
-        self._drafts.labels(drafted_by[0]).inc(times)
+        self._drafts(drafted_by[0]).inc(times)
         for proposer in set(drafted_by):
-            self._drafted.labels(proposer).inc(drafted_by.count(proposer) * times)
+            self._drafted(proposer).inc(drafted_by.count(proposer) * times)
         for position, proposer in enumerate(drafted_by[:accepted]):
-            self._accepted.labels(proposer).inc(times)
-            self._accepted_at.labels(proposer, position).inc(times)
+            self._accepted(proposer).inc(times)
+            self._accepted_at(proposer, position).inc(times)
 
     def first_token(self, seconds: float, prompt_tokens: int) -> None:
         self._first_token.observe(seconds)
@@ -114,10 +142,22 @@ class Metrics:
         self._generated.inc(count)
         self._between_tokens.observe(seconds_each, count)
 
-    def request_ended(self, reason: str, seconds: float) -> None:
+    def request_ended(self, reason: str) -> None:
         self._ended.labels(reason).inc()
-        if reason in ("stop", "length"):
-            self._latency.observe(seconds)
+
+    def request_answered(self, prompt_tokens: int, tokens: int, queue: float, prefill: float, decode: float) -> None:
+        """The three times are in seconds, and follow each other."""
+        self._prompt_length.observe(prompt_tokens)
+        self._answer_length.observe(tokens)
+        self._latency.observe(queue + prefill + decode)
+        self._inference_time.observe(prefill + decode)
+        self._prefill_time.observe(prefill)
+        self._decode_time.observe(decode)
+        if tokens > 1:
+            self._token_time.observe(decode / (tokens - 1))
+
+    def prompt_answered(self, longest_choice: int) -> None:
+        self._longest_choice.observe(longest_choice)
 
     def failed_over(self, requests: int) -> None:
         self._failovers.inc(requests)
@@ -130,13 +170,17 @@ class Metrics:
 
     def total(self, counter: str) -> float:
         """The sum of a counter's series. The name has no prefix."""
+        self._count_verdicts()
         name = f"{self._prefix}:{counter}"
-        return sum(each.value for family in self._registry.collect() for each in family.samples if each.name == name)
+        families = self._registry.restricted_registry([name]).collect()
+        return sum(each.value for family in families for each in family.samples)
 
     def collect(self, load: Load) -> list[Metric]:
         self._running.set(load.running)
         self._waiting.set(load.waiting)
         self._cache_usage.set(load.used_blocks / load.total_blocks)
+        self._cache_config.labels(self._config.block_size, load.total_blocks, self._config.enable_prefix_caching).set(1)
+        self._count_verdicts()
         families = list(self._registry.collect())
         for family in families:
             family.samples = [
@@ -146,11 +190,18 @@ class Metrics:
             ]
         return families
 
+    def _count_verdicts(self) -> None:
+        for (drafted_by, accepted), times in self._verdicts.items():
+            self.drafts_verified(drafted_by, accepted, times)
+        self._verdicts.clear()
+
     def _counter(self, name: str, help: str, *labels: str) -> Counter:
         return Counter(f"{self._prefix}:{name}", help, labels, registry=self._registry)
 
-    def _gauge(self, name: str, help: str) -> Gauge:
-        return Gauge(f"{self._prefix}:{name}", help, registry=self._registry)
+    def _gauge(self, name: str, help: str, *labels: str) -> Gauge:
+        return Gauge(f"{self._prefix}:{name}", help, labels, registry=self._registry)
 
-    def _histogram(self, name: str, help: str) -> Histogram:
-        return Histogram(f"{self._prefix}:{name}", help, buckets=_REQUEST_SECONDS, registry=self._registry)
+    def _histogram(self, name: str, help: str, bounds: Sequence[float] = _REQUEST_SECONDS) -> _Histogram:
+        histogram = _Histogram(f"{self._prefix}:{name}", help, bounds)
+        self._registry.register(histogram)
+        return histogram

@@ -122,9 +122,10 @@ class Replica:
         try:
             self._scheduler.add(submit.choices)
         except ValueError as error:
+            logger.error("%s cannot run. %s", submit.choices[0].public_id or request_ids[0], error)
             link.outputs += [Output(each, 0, 0, finish=Finish("error", error=str(error))) for each in request_ids]
             return
-        self._traffic.arrived(submit.choices, submit.age)
+        self._traffic.arrived(submit.choices, submit.age, submit.milestones)
         if submit.failover:
             self._metrics.failed_over(len(request_ids))
         link.request_ids.update(request_ids)
@@ -146,6 +147,7 @@ class Replica:
             self._worker.send(step)
             for request in step.arrivals:
                 self._link_of[request.id].started.append(request.id)
+                self._traffic.started(request.id)
 
     def _report(self, due: bool = False) -> None:
         changes, quarantined = self._scheduler.pool.drain_changes(), self._scheduler.quarantined

@@ -10,4 +10,5 @@ def actor_environment() -> dict[str, str]:
         # Both deployments are purely asynchronous, so Serve's extra threads would only add hand-overs.
         "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
         "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+        **{name: value for name, value in os.environ.items() if name.startswith("OTEL_")},
     }

@@ -12,12 +12,20 @@ Refusal = Literal["queue_full", "unauthorized", "invalid", "too_large", "unavail
 HEARTBEAT_SECONDS = 1.0  # a replica reports at least this often
 
 
+class Milestones(NamedTuple):
+    """Of one choice, in seconds after it was first submitted. None is not yet."""
+
+    started: float | None = None  # its first step went to a worker
+    first_token: float | None = None
+
+
 class Submit(NamedTuple):
     """The choices of one prompt."""
 
     choices: tuple[Request, ...]
     failover: bool  # another replica was lost while it held them
     age: float  # seconds since they were first submitted
+    milestones: tuple[Milestones, ...] = ()  # of each choice, if they resume
 
 
 class Withdraw(NamedTuple):

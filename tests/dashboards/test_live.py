@@ -10,12 +10,36 @@ from types import SimpleNamespace
 import pytest
 
 from test_support.models import write_tiny_model
+from test_support.otlp import collecting
 from test_support.prometheus import dashboards, needs_prometheus, panel_queries, panels, scraping
 from test_support.server import forerun_serve, wait_until
 
 pytestmark = needs_prometheus
 
 CEILING = 12  # so that positions have two digits
+
+# What vLLM 0.32's Grafana dashboards read.
+VLLM_HISTOGRAMS = (
+    "e2e_request_latency_seconds",
+    "inter_token_latency_seconds",
+    "iteration_tokens_total",
+    "request_decode_time_seconds",
+    "request_generation_tokens",
+    "request_max_num_generation_tokens",
+    "request_prefill_time_seconds",
+    "request_prompt_tokens",
+    "request_queue_time_seconds",
+    "request_time_per_output_token_seconds",
+    "time_to_first_token_seconds",
+)
+VLLM_OTHERS = (
+    "generation_tokens_total",
+    "kv_cache_usage_perc",
+    "num_requests_running",
+    "num_requests_waiting",
+    "prompt_tokens_total",
+    "request_success_total",
+)
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +49,8 @@ def live(tmp_path_factory):
     speculation = json.dumps({"adaptive": False, "num_speculative_tokens": CEILING})
     flags = ["--served-model-name=tiny", f"--speculative-config={speculation}", "--kv-cache-memory-bytes=16M"]
     with (
-        forerun_serve(str(model), *flags) as server,
+        collecting() as collector,
+        forerun_serve(str(model), *flags, f"--otlp-traces-endpoint={collector.endpoint}") as server,
         scraping(server.url, tmp_path_factory.mktemp("prometheus")) as prometheus,
     ):
         server.wait_ready()
@@ -33,7 +58,7 @@ def live(tmp_path_factory):
         replies = send_traffic(server)
         ended = f"forerun:e2e_request_latency_seconds_count == {len(replies)}"
         prometheus.hold_at(f"{ended} and forerun:grammar_compile_seconds_count == 1")
-        yield SimpleNamespace(prometheus=prometheus, replies=replies)
+        yield SimpleNamespace(prometheus=prometheus, replies=replies, collector=collector)
 
 
 def send_traffic(server):
@@ -112,6 +137,39 @@ def test_lengths_and_cache_hits_equal_a_recount_from_the_replies(live):
     assert panel("Overall tokens a step") == {"Overall tokens a step": a_step}
     assert panel("Prefix cache hits") == pytest.approx({"hits": cached / prompts})
     assert sum(panel("Where a step's time goes").values()) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("histogram", VLLM_HISTOGRAMS)
+def test_each_histogram_of_vllms_dashboards_has_a_median_and_a_mean(live, histogram):
+    def rate(part):
+        return f'rate(forerun:{histogram}_{part}{{model_name="tiny", engine="0"}}[10m])'
+
+    for query in f"histogram_quantile(0.5, sum by (le) ({rate('bucket')}))", f"{rate('sum')} / {rate('count')}":
+        ((_, value),) = live.prometheus.query(query)
+        assert 0 < value < math.inf
+
+
+def test_the_other_series_of_vllms_dashboards_have_its_labels(live):
+    for name in VLLM_OTHERS:
+        assert live.prometheus.query(f'forerun:{name}{{model_name="tiny", engine="0"}}'), name
+    ((labels, value),) = live.prometheus.query("forerun:cache_config_info")
+    assert (value, labels["block_size"], labels["enable_prefix_caching"]) == (1, "16", "True")
+    assert int(labels["num_gpu_blocks"]) > 0
+
+
+def test_the_histograms_of_lengths_equal_a_recount_from_the_replies(live):
+    fields = {"prompt": "prompt", "generation": "completion", "max_num_generation": "completion"}
+    for name, field in fields.items():
+        ((_, tokens),) = live.prometheus.query(f"forerun:request_{name}_tokens_sum")
+        assert tokens == sum(reply["usage"][f"{field}_tokens"] for reply in live.replies)
+
+
+def test_the_collector_gets_a_span_for_each_reply(live):
+    spans = live.collector.spans
+    wait_until(lambda: len(spans) == len(live.replies))
+    for field in "num_spec_steps", "num_draft_tokens", "num_accepted_draft_tokens":
+        assert sum(span.attributes[f"forerun.speculation.{field}"] for span in spans) == recount(live, field)
+    assert {span.attributes["gen_ai.response.model"] for span in spans} == {"tiny"}
 
 
 def test_the_refused_request_shows_under_its_reason(live):

@@ -4,19 +4,23 @@ import asyncio
 import logging
 from collections import Counter, deque
 from collections.abc import AsyncGenerator, Callable, Sequence
+from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from deployments.router.admission import Admission
 from deployments.router.backend import Unavailable
 from deployments.router.routing.choice import choose
 from deployments.router.routing.in_flight import InFlightRequest
-from deployments.router.routing.replica_link import Mailbox, ReplicaLink
+from deployments.router.routing.replica_link import Break, Mailbox, ReplicaLink
 from deployments.router.routing.scrapes import render
 from deployments.wire.channel import Address, Channel, listen
 from deployments.wire.messages import HEARTBEAT_SECONDS, Counts, Refusal
 from engine.config import Config
 from engine.protocol import Output, Request
 from engine.scheduling.prefixes import prefix_hashes
+
+if TYPE_CHECKING:
+    from deployments.router.routing.spans import Spans
 
 logger = logging.getLogger("forerun")
 
@@ -39,6 +43,7 @@ class Fleet:
         self._stirred = asyncio.Event()  # a replica may have become usable
         self._refusals: Counter[Refusal] = Counter()
         self._compile_seconds: deque[float] = deque(maxlen=10_000)
+        self._spans = _open_spans(config)
 
     async def open(self, host: str) -> Address:
         self._server, address = await listen(host, self._follow)
@@ -55,19 +60,36 @@ class Fleet:
         return bool(self._links) and all(link.draining for link in self._links)
 
     async def generate(self, choices: Sequence[Request]) -> AsyncGenerator[Output, None]:
-        request = InFlightRequest(choices)
-        while True:
-            links = request.fitting(await self._usable(request.resumed))
-            submit = request.submission()
-            hashes = self._prefix_hashes(submit.choices[0]) if len(links) > 1 else {}
-            link = choose(links, hashes, self._config)
-            with link.running(submit, hashes.keys()) as mailbox:
-                self._mailboxes.add(mailbox)
-                while isinstance(arrival := await mailbox.get(), Output):
-                    yield request.record(arrival, link.fingerprint)
-                    if not request.unfinished:
-                        return
-            request.interrupted(arrival)
+        request, mailbox, failure = InFlightRequest(choices), None, None
+        try:
+            while True:
+                links = request.fitting(await self._usable(request.resumed))
+                submit = request.submission()
+                hashes = self._prefix_hashes(submit.choices[0]) if len(links) > 1 else {}
+                link = choose(links, hashes, self._config)
+                with link.running(submit, hashes.keys(), request.started) as mailbox:
+                    self._mailboxes.add(mailbox)
+                    while isinstance(arrival := await mailbox.get(), Output):
+                        progress = request.unfinished[arrival.request_id]
+                        output = request.record(arrival, link.fingerprint)
+                        if output.finish and self._spans:
+                            self._spans.add(request, progress, output.finish.reason)
+                        yield output
+                        if not request.unfinished:
+                            return
+                if arrival is not Break.UNREAD:
+                    self._log(request, "lost its replica")
+                request.interrupted(arrival)
+        except Exception as error:
+            failure = type(error).__name__
+            raise
+        finally:
+            self._cut_short(request, failure, on_a_replica=mailbox is not None and not mailbox.interrupted)
+
+    async def send_spans(self) -> None:
+        """Those that wait for their batch would otherwise end with the process. No more are sent afterwards."""
+        if self._spans:
+            await self._spans.close()
 
     async def healthy(self) -> bool:
         return bool(self.serving) and not self.admission.closed
@@ -84,6 +106,18 @@ class Fleet:
 
     def refused(self, reason: Refusal) -> None:
         self._refusals[reason] += 1
+
+    def _cut_short(self, request: InFlightRequest, failure: str | None, on_a_replica: bool) -> None:
+        reason = "error" if failure else "abort"
+        if request.unfinished and not on_a_replica:  # or that replica logs it
+            self._log(request, f"ended ({reason}) while no replica held it")
+        if self._spans:
+            for progress in request.unfinished.values():
+                self._spans.add(request, progress, reason, failure)
+
+    def _log(self, request: InFlightRequest, fate: str) -> None:
+        if not self._config.disable_log_requests:
+            logger.info("%s %s.", request.public_id, fate)
 
     def _capacity(self) -> int:
         """The requests that this router may hold. With no replica they wait for one, as if in its queue."""
@@ -153,6 +187,14 @@ class Fleet:
     def _stir(self) -> None:
         self._stirred.set()
         self._stirred.clear()
+
+
+def _open_spans(config: Config) -> "Spans | None":
+    if not config.otlp_traces_endpoint:
+        return None
+    from deployments.router.routing.spans import Spans  # few servers need OpenTelemetry's time and memory
+
+    return Spans(config.otlp_traces_endpoint, (*config.served_model_name, config.model)[0])
 
 
 def _log_difference(new: ReplicaLink, others: Sequence[ReplicaLink]) -> None:

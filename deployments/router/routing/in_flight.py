@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from deployments.router.backend import Poisonous, Unavailable
 from deployments.router.routing.replica_link import Break, ReplicaLink
-from deployments.wire.messages import Submit
+from deployments.wire.messages import Milestones, Submit
 from engine.errors import too_long
 from engine.protocol import Output, ReplicaFingerprint, Request
 
@@ -14,17 +14,27 @@ _LOSSES_TO_QUARANTINE = 2
 
 
 @dataclass
-class _Progress:
+class Progress:
+    """Of one choice, over all the replicas that it has run on."""
+
     request: Request
+    index: int  # among its prompt's choices
+    milestones: Milestones = field(default_factory=Milestones)
     tokens: list[int] = field(default_factory=list)
     cached_tokens: int | None = None  # as the first replica told it
     scores_told: int = 0  # logprobs of the prompt, which a resumed request computes again from the start
     scores_seen: int = 0
+    drafts: int = 0
+    drafted: int = 0
+    accepted: int = 0
 
 
 class InFlightRequest:
     def __init__(self, choices: Sequence[Request]) -> None:
-        self.unfinished = {choice.id: _Progress(choice) for choice in choices}  # by this attempt's ids
+        self.choices = [Progress(choice, index) for index, choice in enumerate(choices)]
+        self.unfinished = {each.request.id: each for each in self.choices}  # by this attempt's ids
+        self.public_id = choices[0].public_id or choices[0].id
+        self.failovers = 0
         self._began = time.monotonic()
         self._attempt = 0
         self._losses = 0  # since the last token
@@ -35,6 +45,10 @@ class InFlightRequest:
     @property
     def resumed(self) -> bool:
         return self._attempt > 0
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self._began
 
     def fitting(self, links: Sequence[ReplicaLink]) -> Sequence[ReplicaLink]:
         """Those that go on with the same bits, or failing that with the same weights.
@@ -64,14 +78,26 @@ class InFlightRequest:
             )
             for request_id, progress in self.unfinished.items()
         )
-        return Submit(tuple(choices), self._failover, time.monotonic() - self._began)
+        milestones = tuple(each.milestones for each in self.unfinished.values()) if self.resumed else ()
+        return Submit(tuple(choices), self._failover, self.age, milestones)
+
+    def started(self, request_id: str) -> None:
+        progress = self.unfinished[request_id]
+        if progress.milestones.started is None:
+            progress.milestones = Milestones(self.age)
 
     def record(self, output: Output, source: ReplicaFingerprint) -> Output:
         """Returns the output as a replica that had run the request from its start would have sent it."""
         progress = self.unfinished.pop(output.request_id) if output.finish else self.unfinished[output.request_id]
         if output.tokens:
+            if not progress.tokens:
+                progress.milestones = Milestones(progress.milestones.started, self.age)
             progress.tokens += output.tokens
             self._losses = 0
+        if output.drafted_by:
+            progress.drafts += 1
+            progress.drafted += len(output.drafted_by)
+            progress.accepted += output.accepted
         if output.tokens or output.prompt_logprobs:
             self._origin = self._origin or source
             self._reproducible &= source == self._origin
@@ -94,6 +120,7 @@ class InFlightRequest:
         if reason is Break.LOST_ALONE:
             raise Poisonous("Replicas keep dying on this request, the last while it ran nothing else.")
         self._failover = reason is not Break.UNREAD
+        self.failovers += self._failover
         self._losses += reason is Break.LOST
         self._attempt += 1
         # New ids, since outputs of the last attempt may still be on their way from the same replica.

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from enum import Enum, auto
 
 from prometheus_client import Metric
@@ -27,9 +27,10 @@ class Break(Enum):
 
 
 class Mailbox(asyncio.Queue[Output | Break]):
-    def __init__(self, request_ids: Collection[str]) -> None:
+    def __init__(self, request_ids: Collection[str], on_start: Callable[[str], None]) -> None:
         super().__init__()
         self.request_ids = request_ids
+        self.on_start = on_start
         self.limit = max(MOST_UNREAD, UNREAD_STEPS * len(request_ids))
         self.started = False
         self.interrupted = False
@@ -67,9 +68,11 @@ class ReplicaLink:
                 self._absorb(await self.channel.receive())
 
     @contextlib.contextmanager
-    def running(self, submit: Submit, prefix_hashes: Collection[int]) -> Iterator[Mailbox]:
+    def running(
+        self, submit: Submit, prefix_hashes: Collection[int], on_start: Callable[[str], None]
+    ) -> Iterator[Mailbox]:
         """Leaving the block aborts the choices that have not finished."""
-        mailbox = Mailbox([choice.id for choice in submit.choices])
+        mailbox = Mailbox([choice.id for choice in submit.choices], on_start)
         self.channel.send(submit)
         self._mailboxes.update(dict.fromkeys(mailbox.request_ids, mailbox))
         self.prefix_index.expect(prefix_hashes)
@@ -98,8 +101,10 @@ class ReplicaLink:
             case Report():
                 self.others, self._quarantined, self.draining = message.others, message.quarantined, message.draining
                 self.prefix_index.follow(message.prefix_hashes)
-                for request_id in self._mailboxes.keys() & message.started:
-                    self._mailboxes[request_id].started = True
+                for request_id in message.started:
+                    if (mailbox := self._mailboxes.get(request_id)) is not None:
+                        mailbox.started = True
+                        mailbox.on_start(request_id)
                 for output in message.outputs:
                     self._deliver(output)
             case Scraped(families) if self._scraped:

@@ -1,13 +1,19 @@
+import asyncio
+import contextlib
 import logging
+import random
 import re
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from deployments.router.routing.scrapes import render
+from deployments.scheduler import traffic
 from deployments.scheduler.metrics import Metrics
 from deployments.scheduler.traffic import Traffic
+from deployments.wire.messages import Milestones
 from engine.config import Config
 from engine.protocol import Finish, Output, Phases, Request, Sampling, StepResult, Stopping
 from engine.scheduling.scheduler import Events, Load
@@ -47,6 +53,54 @@ def test_a_burst_is_one_observation_for_each_token_and_they_share_its_time():
     assert total(samples, "inter_token_latency_seconds_bucket", le="0.5") == 4
     assert total(samples, "e2e_request_latency_seconds_sum") == 7
     assert total(samples, "generation_tokens_total") == 5
+
+
+def test_an_answers_time_is_split_into_phases_and_its_lengths_are_counted():
+    replica = Replica()
+    replica.arrive("long", "short")
+    replica.now += 1
+    for id in "long", "short":
+        replica.traffic.started(id)
+    replica.commit("long", 1, after=2)
+    replica.commit("long", 4, after=8, finish=Finish("stop"))
+    replica.commit("short", 1, after=0, finish=Finish("length"))
+    samples = replica.samples()
+    expected = {  # sum and count
+        "prefill_time_seconds": (2 + 10, 2),
+        "decode_time_seconds": (8, 2),
+        "inference_time_seconds": (20, 2),
+        "time_per_output_token_seconds": (2, 1),
+        "prompt_tokens": (6, 2),
+        "generation_tokens": (6, 2),
+        "max_num_generation_tokens": (5, 1),
+    }
+    for name, figures in expected.items():
+        assert (total(samples, f"request_{name}_sum"), total(samples, f"request_{name}_count")) == figures, name
+    assert [total(samples, "request_generation_tokens_bucket", le=le) for le in ("1.0", "2.0", "5.0")] == [1, 1, 2]
+
+
+def test_a_resumed_request_keeps_the_phases_that_it_had_passed():
+    replica = Replica()
+    request = Request("r", (7,), Sampling(), Stopping(99), generated=(1, 2))
+    replica.traffic.arrived([request], 10, [Milestones(started=1, first_token=3)])
+    replica.traffic.started("r")
+    replica.commit("r", 1, after=1, finish=Finish("stop"))
+    names = "prefill_time", "decode_time", "time_per_output_token"
+    assert [total(replica.samples(), f"request_{name}_seconds_sum") for name in names] == [2, 8, 4]
+
+
+def test_drafts_of_many_shapes_equal_a_recount_whenever_they_are_read():
+    replica, rng, expected = Replica(), random.Random(0), Counter()
+    replica.arrive("r")
+    for step in range(1, 1001):
+        drafted_by = tuple(rng.choices(["lookup", "model"], k=rng.randint(1, 12)))
+        accepted = rng.randint(0, len(drafted_by))
+        replica.commit("r", accepted + 1, drafted_by=drafted_by, accepted=accepted)
+        expected.update((proposer, str(place)) for place, proposer in enumerate(drafted_by[:accepted]))
+        if step in (3, 900, 1000):
+            assert replica.metrics.total("spec_decode_num_drafts_total") == step
+            places = [sample for sample in replica.samples() if "position" in sample.labels]
+            assert {(s.labels["proposer"], s.labels["position"]): s.value for s in places} == expected
 
 
 def test_a_chained_draft_counts_once_and_each_token_goes_to_its_proposer():
@@ -122,6 +176,16 @@ def test_the_summary_covers_the_time_since_the_last_one_and_is_silent_without_tr
     assert replica.traffic.summary(LOAD) is None
 
 
+@pytest.mark.parametrize("disabled", [False, True])
+def test_the_summaries_can_be_turned_off(disabled, monkeypatch):
+    def load():
+        raise InterruptedError
+
+    monkeypatch.setattr(traffic, "_SUMMARY_SECONDS", 0)
+    with contextlib.nullcontext() if disabled else pytest.raises(InterruptedError):
+        asyncio.run(Replica(disable_log_stats=disabled).traffic.log_summaries(load))
+
+
 @pytest.mark.parametrize(
     ("settings", "endings"),
     [({}, ["1.00 s"]), ({"max_log_len": 2}, ["prompt begins [7, 8]"]), ({"disable_log_requests": True}, [])],
@@ -138,4 +202,5 @@ def test_the_request_log_shows_a_prompt_only_on_request(settings, endings, caplo
 def test_the_manual_lists_exactly_the_metrics_that_exist():
     page = render([Replica().metrics.collect(LOAD)]).decode()
     manual = (Path(__file__).parents[3] / "docs/monitoring.md").read_text(encoding="utf-8")
-    assert set(re.findall(r"^\| `(\w+)", manual, re.M)) == set(re.findall(r"# TYPE forerun:(\w+)", page))
+    tables = manual.partition("## Metrics")[2].partition("## Health")[0]
+    assert set(re.findall(r"^\| `(\w+)", tables, re.M)) == set(re.findall(r"# TYPE forerun:(\w+)", page))
