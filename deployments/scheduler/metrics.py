@@ -1,14 +1,13 @@
 """A replica's Prometheus metrics, under vLLM's names."""
 
-import collections
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cache
 from itertools import accumulate
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Metric
-from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 from prometheus_client.utils import INF, floatToGoString
 
@@ -18,12 +17,23 @@ from engine.plan import Plan
 from engine.protocol import Phases, ProposerName, StepResult
 from engine.scheduling.scheduler import Events, Load
 
-Verdict = tuple[tuple[ProposerName, ...], int]  # who drafted each token of a draft, and how many were accepted
-
 _TOKEN_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 2.5, 5, 10, 40)
 _REQUEST_SECONDS = (0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640, 1280, 2560)
 _TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
-_MOST_VERDICTS = 256  # different ones that wait to be counted, which bounds the time that counting takes
+
+
+class _Tally(Collector):
+    """A counter in plain numbers. The library's takes two locks for each increase, and a step has hundreds."""
+
+    def __init__(self, name: str, help: str, labels: Sequence[str]) -> None:
+        self._name, self._help, self._labels = name, help, labels
+        self.counts: defaultdict[object, int] = defaultdict(int)  # by the label's value, or a tuple of several
+
+    def collect(self) -> Iterable[Metric]:
+        family = CounterMetricFamily(self._name, self._help, labels=self._labels)
+        for key, count in self.counts.items():
+            family.add_metric([str(value) for value in (key if isinstance(key, tuple) else (key,))], count)
+        return [family]
 
 
 class _Histogram(Collector):
@@ -51,17 +61,14 @@ class Metrics:
         self._config, self._prefix = plan.config, plan.config.metrics_prefix
         self._labels = {"model_name": plan.model_names[0], "replica": replica, "engine": "0"}
         self._registry = CollectorRegistry(auto_describe=True)
-        counter, gauge, histogram = self._counter, self._gauge, self._histogram
+        counter, tally, gauge, histogram = self._counter, self._tally, self._gauge, self._histogram
 
-        drafts = counter("spec_decode_num_drafts", "Drafts, by the proposer that began them.", "proposer")
-        drafted = counter("spec_decode_num_draft_tokens", "Draft tokens that were verified.", "proposer")
-        accepted = counter("spec_decode_num_accepted_tokens", "Draft tokens that were committed.", "proposer")
-        accepted_at = counter(
+        self._drafts = tally("spec_decode_num_drafts", "Drafts, by the proposer that began them.", "proposer")
+        self._drafted = tally("spec_decode_num_draft_tokens", "Draft tokens that were verified.", "proposer")
+        self._accepted = tally("spec_decode_num_accepted_tokens", "Draft tokens that were committed.", "proposer")
+        self._accepted_at = tally(
             "spec_decode_num_accepted_tokens_per_pos", "The same, by place in the draft.", "proposer", "position"
         )
-        self._drafts, self._drafted = cache(drafts.labels), cache(drafted.labels)
-        self._accepted, self._accepted_at = cache(accepted.labels), cache(accepted_at.labels)
-        self._verdicts: collections.Counter[Verdict] = collections.Counter()
         self._speedup = gauge("spec_decode_speedup", "The estimated speed against plain decoding.")
         self._step_seconds = counter("step_seconds", "The worker's time, by phase of a step.", "phase")
         self._step_rows = histogram("iteration_tokens_total", "The rows of a step.", _TOKENS)
@@ -101,8 +108,8 @@ class Metrics:
         self._phases = [self._step_seconds.labels(phase) for phase in Phases._fields]
         # A series that starts at zero shows its first increase in a rate.
         for proposer in LABELS:
-            for series in (drafts, drafted, accepted):
-                series.labels(proposer)
+            for series in (self._drafts, self._drafted, self._accepted):
+                series.counts[proposer] = 0
         for reason in ("stop", "length", "abort", "error"):
             self._ended.labels(reason)
         for reason in get_args(Refusal):
@@ -119,19 +126,14 @@ class Metrics:
         for seconds in events.queue_seconds:
             self._queue_time.observe(seconds)
 
-    def drafts_judged(self, verdicts: Iterable[Verdict]) -> None:
-        """Counting one takes a call for each token, and the same few come up in step after step. So they wait."""
-        self._verdicts.update(verdicts)
-        if len(self._verdicts) > _MOST_VERDICTS:
-            self._count_verdicts()
-
     def drafts_verified(self, drafted_by: tuple[ProposerName, ...], accepted: int, times: int) -> None:
-        self._drafts(drafted_by[0]).inc(times)
+        self._drafts.counts[drafted_by[0]] += times
+        drafted, accepted_by, accepted_at = self._drafted.counts, self._accepted.counts, self._accepted_at.counts
         for proposer in set(drafted_by):
-            self._drafted(proposer).inc(drafted_by.count(proposer) * times)
+            drafted[proposer] += drafted_by.count(proposer) * times
         for position, proposer in enumerate(drafted_by[:accepted]):
-            self._accepted(proposer).inc(times)
-            self._accepted_at(proposer, position).inc(times)
+            accepted_by[proposer] += times
+            accepted_at[proposer, position] += times
 
     def first_token(self, seconds: float, prompt_tokens: int) -> None:
         self._first_token.observe(seconds)
@@ -170,7 +172,6 @@ class Metrics:
 
     def total(self, counter: str) -> float:
         """The sum of a counter's series. The name has no prefix."""
-        self._count_verdicts()
         name = f"{self._prefix}:{counter}"
         families = self._registry.restricted_registry([name]).collect()
         return sum(each.value for family in families for each in family.samples)
@@ -180,7 +181,6 @@ class Metrics:
         self._waiting.set(load.waiting)
         self._cache_usage.set(load.used_blocks / load.total_blocks)
         self._cache_config.labels(self._config.block_size, load.total_blocks, self._config.enable_prefix_caching).set(1)
-        self._count_verdicts()
         families = list(self._registry.collect())
         for family in families:
             family.samples = [
@@ -190,13 +190,13 @@ class Metrics:
             ]
         return families
 
-    def _count_verdicts(self) -> None:
-        for (drafted_by, accepted), times in self._verdicts.items():
-            self.drafts_verified(drafted_by, accepted, times)
-        self._verdicts.clear()
-
     def _counter(self, name: str, help: str, *labels: str) -> Counter:
         return Counter(f"{self._prefix}:{name}", help, labels, registry=self._registry)
+
+    def _tally(self, name: str, help: str, *labels: str) -> _Tally:
+        tally = _Tally(f"{self._prefix}:{name}", help, labels)
+        self._registry.register(tally)
+        return tally
 
     def _gauge(self, name: str, help: str, *labels: str) -> Gauge:
         return Gauge(f"{self._prefix}:{name}", help, labels, registry=self._registry)

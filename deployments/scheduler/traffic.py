@@ -87,7 +87,9 @@ class Traffic:
                 self.ended(output.request_id, output.finish.reason)
         for (count, before), times in Counter(bursts).items():
             self._metrics.later_tokens(count * times, (now - before) / count)  # a burst's tokens share its time
-        self._metrics.drafts_judged([(output.drafted_by, output.accepted) for output in outputs if output.drafted_by])
+        drafts = Counter([(output.drafted_by, output.accepted) for output in outputs if output.drafted_by])
+        for (drafted_by, accepted), times in drafts.items():
+            self._metrics.drafts_verified(drafted_by, accepted, times)
 
     def ended(self, request_id: str, reason: str) -> None:
         progress = self._requests.pop(request_id)

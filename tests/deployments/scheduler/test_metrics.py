@@ -89,15 +89,15 @@ def test_a_resumed_request_keeps_the_phases_that_it_had_passed():
     assert [total(replica.samples(), f"request_{name}_seconds_sum") for name in names] == [2, 8, 4]
 
 
-def test_drafts_of_many_shapes_equal_a_recount_whenever_they_are_read():
+def test_drafts_of_many_shapes_equal_a_recount():
     replica, rng, expected = Replica(), random.Random(0), Counter()
     replica.arrive("r")
-    for step in range(1, 1001):
+    for step in range(1, 101):
         drafted_by = tuple(rng.choices(["lookup", "model"], k=rng.randint(1, 12)))
         accepted = rng.randint(0, len(drafted_by))
         replica.commit("r", accepted + 1, drafted_by=drafted_by, accepted=accepted)
         expected.update((proposer, str(place)) for place, proposer in enumerate(drafted_by[:accepted]))
-        if step in (3, 900, 1000):
+        if step in (3, 100):
             assert replica.metrics.total("spec_decode_num_drafts_total") == step
             places = [sample for sample in replica.samples() if "position" in sample.labels]
             assert {(s.labels["proposer"], s.labels["position"]): s.value for s in places} == expected
