@@ -63,7 +63,14 @@ class Router:
 
     async def drain(self) -> bool:
         """Refuse new requests, and return once the others are answered. Tells whether there were any."""
-        return await self._fleet.admission.close()
+        had_requests = await self._fleet.admission.close()
+        await self._fleet.send_spans()
+        return had_requests
+
+    async def __del__(self) -> None:
+        """Serve awaits this before it ends the router on purpose."""
+        if hasattr(self, "_fleet"):  # there is none if the start failed
+            await self._fleet.send_spans()
 
     async def _announce(self) -> None:
         await self.wait_until_serving()
