@@ -68,16 +68,23 @@ class GrammarCompiler:
         anonymous = GrammarSpec(spec.source, None)  # each caller blames its own field
         try:
             async with self._slots:
-                try:
-                    result, seconds = await self._attempt(anonymous)
-                except SandboxLost:
-                    logger.warning("The process that compiles grammars was lost; starting another.")
-                    result, seconds = await self._attempt(anonymous)
+                result = await self._persist(anonymous)
+                # A failure that no field is blamed for may be due to any of the schemas, or to all together.
+                if isinstance(result, RequestError) and not result.param and (rest := anonymous.relaxed(str(result))):
+                    result = await self._persist(rest)
         finally:
             del self._in_flight[spec.key]
-        self._on_compiled(seconds)
         if isinstance(result, Compiled):
             self._cache.put(spec.key, result, len(result.grammar.serialized) + len(str(result.unenforced)))
+        return result
+
+    async def _persist(self, spec: GrammarSpec) -> Compiled | RequestError:
+        try:
+            result, seconds = await self._attempt(spec)
+        except SandboxLost:
+            logger.warning("The process that compiles grammars was lost; starting another.")
+            result, seconds = await self._attempt(spec)
+        self._on_compiled(seconds)
         return result
 
     async def _attempt(self, spec: GrammarSpec) -> Outcome:

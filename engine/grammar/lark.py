@@ -17,7 +17,7 @@ NOTHING, EMPTY = "T0", "T1"
 HEADER = '%llguidance {"no_forcing": true}\n'  # or a mask would allow only one tokenization of forced text
 
 _STAGE = 100  # rules
-_SYMBOL = re.compile(r"([rT]\d+)(\{\d+,\d*\})?")
+_SYMBOL = re.compile(r"([rT]\d+)(\{\d+,\d*\}|::\S+)?")
 
 
 class Unenforceable(Exception):
@@ -28,6 +28,11 @@ def counted(symbol: str, low: int, high: float) -> str:
     if low == high == 1:
         return symbol
     return f"{symbol}{{{low},{'' if high == math.inf else int(high)}}}" if high else ""
+
+
+def guarded(alternative: str, condition: str, needs: Iterable[str] = ()) -> str:
+    """An alternative of a parametric rule. The condition can only come to hold if each of `needs` matches some text."""
+    return f"{alternative} %if {condition} %needs {' '.join(needs)}"
 
 
 def escaped(text: str) -> str:
@@ -43,6 +48,7 @@ class Rules:
         self._leaves = {NOTHING: r"/[^\s\S]/", EMPTY: '""'}  # definitions that name nothing else
         self._compounds: dict[str, str] = {}  # terminals made of terminals
         self._alternatives: dict[str, list[str]] = {}
+        self._parametric: set[str] = set()
 
     def regex(self, source: str) -> str:
         """`source` is in the syntax of Rust's regex crate, and holds no bare slash or line break."""
@@ -85,9 +91,13 @@ class Rules:
             return self.foreign("<[*]>") if negated else self.reserve()
         return self.foreign(f"<[{'^' * negated}{listed}]>")
 
-    def reserve(self) -> str:
-        """A name for a rule that is defined later, or never, and then matches nothing."""
-        name = f"r{self._size}"
+    def reserve(self, parametric: bool = False) -> str:
+        """A name for a rule that is defined later, or never, and then matches nothing.
+
+        A parametric rule has 64 bits of state. It is used as `name::value`, and its alternatives may be `guarded`.
+        """
+        name = f"r{self.size}"
+        self._parametric.update([name] if parametric else [])
         self._alternatives[name] = []
         return name
 
@@ -131,20 +141,20 @@ class Rules:
                 fresh = dict.fromkeys(used for used, _ in _SYMBOL.findall(body) if used not in seen)
                 seen.update(fresh)
                 wanted += fresh
-            lines.append(f"{name}: {body}\n")
+            lines.append(f"{name}{'::_' * (name in self._parametric)}: {body}\n")
         # llguidance follows names by recursion, and a long chain of rules would overflow its stack. An alternative
         # that matches nothing has it meet the deepest rules first.
-        stages = [name for name in wanted if name in self._alternatives][_STAGE::_STAGE]
+        stages = [name for name in wanted if name in self._alternatives and name not in self._parametric][_STAGE::_STAGE]
         detour = f"{NOTHING} {' '.join(reversed(stages))} | " if stages else ""
         return "".join([f"{HEADER}start: {detour}{root}\n", *lines])
 
     @property
-    def _size(self) -> int:
+    def size(self) -> int:
         return len(self._leaves) + len(self._compounds) + len(self._alternatives)
 
     def _name(self, kind: str, table: dict[str, str], body: str) -> str:
         if body not in self._names:
-            name = self._names[body] = f"{kind}{self._size}"
+            name = self._names[body] = f"{kind}{self.size}"
             table[name] = body
         return self._names[body]
 
@@ -164,8 +174,13 @@ class Rules:
 
     def _living(self, rule: str, dead: set[str]) -> str:
         kept = (each for each in self._alternatives[rule] if _needs(each).isdisjoint(dead))
-        runs = ([m[0] for m in _SYMBOL.finditer(each) if m[1] != EMPTY and m[1] not in dead] for each in kept)
-        return " | ".join(" ".join(run) or '""' for run in runs)
+        return " | ".join(_written(each, dead) for each in kept)
+
+
+def _written(alternative: str, dead: set[str]) -> str:
+    symbols, mark, condition = alternative.partition(" %needs")[0].partition(" %if ")
+    run = " ".join(found[0] for found in _SYMBOL.finditer(symbols) if found[1] != EMPTY and found[1] not in dead)
+    return (run or '""') + mark + condition
 
 
 def _needs(alternative: str) -> set[str]:

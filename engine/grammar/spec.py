@@ -23,7 +23,16 @@ _GBNF = re.compile(r"^[ \t]*root(\[.*\])?\s*::=", re.MULTILINE)
 
 Structure = dict[str, Any]
 """Any node may carry `param`, the request field to blame for a fault inside it. A schema's node may carry
-`within`, a second schema that the document must meet, and `strict: false`, to waive what cannot be enforced."""
+`within`, a second schema that the document must meet, and `strict: false`, to waive what cannot be enforced.
+
+The grammars of chat replies use more:
+
+- On a schema: `layout`, which names one of `LAYOUTS`; for XML, `types`, those of the named parameters and of all
+  others; `texts`, a grammar for one string member in the schema's place; and `expendable`, to go without the whole
+  schema rather than fail, with `given_up` as the reason if that is settled already.
+- On a regex, a choice or free text: `unlike`, texts that it may not start with.
+- `{"type": "cut"}` ends a terminal, and a `separator` may be a structure.
+"""
 
 
 class Unenforced(NamedTuple):
@@ -53,6 +62,12 @@ class GrammarSpec:
     def may_hold_gbnf(self) -> bool:
         return '"type":"grammar"' in self.source
 
+    def relaxed(self, reason: str) -> "GrammarSpec | None":
+        """The same without its expendable schemas, if it has any."""
+        if '"expendable":true' not in self.source:
+            return None
+        return GrammarSpec(f'{{"type":"relaxed","reason":{json.dumps(reason)},"content":{self.source}}}', self.param)
+
     def as_part(self) -> Structure:
         """The structure, to be placed inside a larger one."""
         return {**json.loads(self.source), "param": self.param}
@@ -79,10 +94,6 @@ def from_json_schema(
     if not isinstance(parsed, dict | bool):
         raise RequestError("A JSON schema must be an object or a boolean.", param)
     return from_structure({"type": "json_schema", "json_schema": parsed, "strict": strict, "within": within}, param)
-
-
-def any_json_object(param: str | None) -> GrammarSpec:
-    return from_json_schema({"type": "object"}, param)
 
 
 def from_regex(text: str, param: str | None) -> GrammarSpec:

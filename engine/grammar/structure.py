@@ -14,10 +14,11 @@ import llguidance
 
 from engine.errors import RequestError
 from engine.grammar.lark import EMPTY, NOTHING, Rules, Unenforceable, counted
+from engine.grammar.leaves import Schemas, layout_of
 from engine.grammar.parser import explain
 from engine.grammar.pattern import Patterns
 from engine.grammar.probe import Probe
-from engine.grammar.schema.translate import Translation, json_tokens
+from engine.grammar.schema.layout import json_tokens
 from engine.grammar.spec import Structure, Unenforced
 
 _UNSUPPORTED = {"max_tokens": None, "max_chars": None, "style": "json", "any_order": False}  # but for these values
@@ -47,6 +48,7 @@ class _Ends(NamedTuple):
 class _Place(NamedTuple):
     param: str | None
     ends: _Ends = _Ends()
+    given_up: str | None = None  # why expendable schemas are not enforced
 
 
 _Ways = list[_Way]
@@ -64,7 +66,7 @@ class Lowering:
         self._rules = Rules()
         self._probe = Probe(self._rules)
         self._patterns = Patterns(self._rules, self._probe, quoted=False)
-        self._schemas = Translation(self._rules, self._probe)
+        self._schemas = Schemas(self._rules, self._probe)
         self._symbols: dict[int, str] = {}  # by a leaf's identity, since a loop writes its body more than once
         self._finishes: dict[tuple[_Way, ...], str] = {}
         self._leaders: dict[str, str] = {}  # what each way's rule begins with
@@ -102,12 +104,18 @@ class Lowering:
                 | {"type": "grammar" | "lark", "grammar": str()}
             ):
                 if id(structure) not in self._symbols:
-                    self._symbols[id(structure)] = self._leaf(structure, place.param)
-                return self._symbol(self._symbols[id(structure)], rest)
+                    self._symbols[id(structure)] = self._leaf(structure, place)
+                return self._symbol(self._unlike(self._symbols[id(structure)], structure), rest)
+            case {"type": "cut"}:
+                return [_Way(rule=self._rule(rest))]
+            case {"type": "relaxed", "reason": str(reason), "content": content}:
+                return self._write(content, rest, place._replace(given_up=reason))
             case {"type": "choice", "strings": [_, *_]}:
-                return self._symbol(
-                    self._rules.either(*map(self._rules.literal, _texts(structure, "strings", empty=True))), rest
-                )
+                listed = self._rules.either(*map(self._rules.literal, _texts(structure, "strings", empty=True)))
+                return self._symbol(self._unlike(listed, structure), rest)
+            case {"type": "any_text", "unlike": [_, *_]}:
+                text = self._patterns.avoiding([*_texts(structure, "excludes"), *place.ends.texts])
+                return self._symbol(self._unlike(text, structure), rest)
             case {"type": "any_text"}:
                 return self._free_text([*_texts(structure, "excludes"), *place.ends.texts], rest)
             case {"type": "token", "token": token}:
@@ -128,10 +136,9 @@ class Lowering:
                 return self._repeat(part(content), low, math.inf if high == -1 else high, rest)
             case {"type": "tag", "begin": str() | dict(), "content": _, "end": str() | dict() | [_, *_]}:
                 return self._tag(structure, rest, place)
-            case {"type": "tags_with_separator", "tags": [_, *_] as tags, "separator": str(separator)}:
-                more = self._repeat(
-                    lambda rest: self._text(separator, part(*tags)(rest)), 0, 0 if once else math.inf, rest
-                )
+            case {"type": "tags_with_separator", "tags": [_, *_] as tags, "separator": str() | dict() as separator}:
+                between = part({"value": separator} if isinstance(separator, str) else separator)
+                more = self._repeat(lambda rest: between(part(*tags)(rest)), 0, 0 if once else math.inf, rest)
                 return part(*tags)(more) + ([] if some else rest)
             case {"type": "triggered_tags" | "token_triggered_tags", "tags": [_, *_] as tags}:
                 free = self._between(structure, _triggers(structure, tags), place)
@@ -148,13 +155,22 @@ class Lowering:
         kind = str(structure.get("type"))[:40]
         raise Unenforceable(f"The structural tag's format of type `{kind}` is unknown, or lacks a field that it needs.")
 
-    def _leaf(self, structure: Structure, param: str | None) -> str:
+    def _unlike(self, symbol: str, structure: Structure) -> str:
+        """A terminal, less its texts that start with one of the structure's `unlike`."""
+        if symbol.startswith("r") or not (starts := _texts(structure, "unlike")):
+            return symbol
+        rules = self._rules
+        taken = rules.concat(rules.either(*map(rules.literal, starts)), self._patterns.anything)
+        return self._probe.settled(rules.without(symbol, taken))
+
+    def _leaf(self, structure: Structure, place: _Place) -> str:
         if "json_schema" in structure:
             if structure.get("excludes"):
                 raise Unenforceable("`excludes` beside a schema in a structural tag is not supported.")
-            strict = structure.get("strict") is not False
-            rule, waived = self._schemas.write(structure["json_schema"], structure.get("within", True), strict)
-            self.unenforced += [Unenforced(param, *each) for each in waived]
+            rule, waived = self._schemas.write(structure, place.given_up)
+            self.unenforced += [Unenforced(place.param, *each) for each in waived]
+            if not (layout := layout_of(structure)).escapes:
+                self.markers.add(layout.quote or "")
             return rule
         if "pattern" in structure:
             try:

@@ -40,12 +40,12 @@ class Markup:
         self._longest = max(map(len, self._beginnings), default=0)
 
     def escaped(self, value: Any) -> Any:
-        """The same JSON value, with no spelling left whole in any of its texts."""
+        """The same JSON value, with no spelling left whole in any of its texts, unless that is `Rendered`."""
         if isinstance(value, dict):
             return {self.escaped(key): self.escaped(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self.escaped(item) for item in value]
-        if not isinstance(value, str):
+        if not isinstance(value, str) or isinstance(value, Rendered):
             return value
         for start, spellings in self._by_start.items():
             for spelling in spellings if start in value else ():

@@ -1,13 +1,8 @@
-"""Replies that open with `<think>…</think>`: the grammar that allows it, and the parser that splits it off."""
+"""The ways in which models mark their thinking, and where a prompt leaves a reply."""
 
 import re
+from dataclasses import dataclass
 from enum import Enum, auto
-
-from engine.grammar.spec import GrammarSpec, Structure, from_structure
-
-OPENING, CLOSING = "<think>", "</think>"
-_GAP = "\n\n"  # between the closing tag and the answer
-_TAG = re.compile(f"{OPENING}|{CLOSING}")
 
 
 class Stage(Enum):
@@ -18,90 +13,93 @@ class Stage(Enum):
     ANSWERING = auto()
 
 
-def can_think(chat_template: str | None) -> bool:
-    return OPENING in (chat_template or "") or CLOSING in (chat_template or "")
+@dataclass(frozen=True)
+class ThinkingFormat:
+    name: str
+    parsers: tuple[str, ...]  # vLLM's names for it
+    sign: str  # a pattern that is found in its chat templates
+    opening: str
+    closing: str
+    gap: str = ""  # line feeds between the closing tag and the answer
+    unswitched: bool = False  # its models think whatever their template is told
+    as_block: bool = False  # the template takes earlier thinking as a block of the content
+    wrappers: tuple[str, ...] = ()  # tags around a free answer, which are no part of it
+    # In Harmony every part of a reply has a header, and all but the last end with `closing`.
+    answer_headers: tuple[str, ...] = ()
+    aside_header: str = ""  # of a text for the user, before a call
+    reserved: tuple[str, ...] = ()  # no part holds these
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.opening, self.closing, *self.answer_headers, self.aside_header)))
+
+    def first_stage(self, prompt: str, continued: str | None) -> Stage:
+        """Where the `prompt` leaves the reply. `continued` is the text of a message that the reply carries on."""
+        if continued:
+            is_open = continued.rfind(self.opening) > continued.rfind(self.closing)
+            return Stage.THINKING if is_open else Stage.ANSWERING
+        end = prompt.rstrip()
+        if end.endswith(self.opening.rstrip()):
+            return Stage.THINKING
+        # Harmony's closing also ends every prompt.
+        closed = (self.opening + self.closing, *self.answer_headers) if self.answer_headers else (self.closing,)
+        return Stage.ANSWERING if end.endswith(closed) else Stage.BEFORE
 
 
-def first_stage(prompt: str, continued: str | None) -> Stage:
-    """Where the rendered `prompt` leaves the reply. `continued` is the text of a message that the reply carries on."""
-    if continued:
-        return Stage.THINKING if continued.rfind(OPENING) > continued.rfind(CLOSING) else Stage.ANSWERING
-    end = prompt.rstrip()
-    return Stage.THINKING if end.endswith(OPENING) else Stage.ANSWERING if end.endswith(CLOSING) else Stage.BEFORE
+THINK = ThinkingFormat(
+    "think",
+    (
+        *("deepseek_r1", "deepseek_v3", "deepseek_v4", "deepseek_v41", "glm45", "glm47", "granite_thinking_parser"),
+        *("holo2", "kimi_k2", "mimo", "minimax_m2", "nemotron_v3", "olmo3", "qwen3", "step3", "step3p5"),
+    ),
+    "</?think>",
+    "<think>",
+    "</think>",
+    gap="\n\n",
+)
+HARMONY = ThinkingFormat(
+    "harmony",
+    ("openai_gptoss",),
+    r"<\|channel\|>analysis<\|message\|>",
+    "<|channel|>analysis<|message|>",
+    "<|end|><|start|>assistant",
+    unswitched=True,
+    answer_headers=("<|channel|>final<|message|>", "<|channel|>final <|constrain|>json<|message|>"),
+    aside_header="<|channel|>commentary<|message|>",
+    reserved=("<|end|>", "<|start|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|call|>"),
+)
+GEMMA4 = ThinkingFormat("gemma4", ("gemma4",), r"<\|channel>thought", "<|channel>thought\n", "<channel|>")
+MISTRAL = ThinkingFormat("mistral", ("mistral",), r"\[THINK\]", "[THINK]", "[/THINK]", unswitched=True, as_block=True)
+
+# The first row whose sign is found in the chat template wins.
+FORMATS = (
+    HARMONY,
+    GEMMA4,
+    MISTRAL,
+    ThinkingFormat("seed_oss", ("seed_oss",), "<seed:think>", "<seed:think>", "</seed:think>"),
+    ThinkingFormat(
+        "granite",
+        ("granite",),
+        "Here is my thought process:",
+        "Here is my thought process:",
+        "Here is my response:",
+        gap="\n\n",
+    ),
+    ThinkingFormat(
+        "granite_3.3",
+        ("granite",),
+        "<think></think>.*<response></response>",
+        "<think>",
+        "</think>",
+        gap="\n\n",
+        wrappers=("<response>", "</response>"),
+    ),
+    THINK,
+)
+PARSERS = tuple(sorted({parser for row in FORMATS for parser in row.parsers}))
 
 
-def after_thinking(answer: GrammarSpec, stage: Stage, distinct: bool) -> GrammarSpec:
-    """One grammar for free thinking and then `answer`. It is unfinished while the thinking is, so nothing stops there.
-
-    A reply may skip its thinking only if `answer` is `distinct`. Otherwise a text could meet `answer` as a whole,
-    and break it once the thinking has been split off.
-    """
-    if stage is Stage.ANSWERING:
-        return answer
-    parts = [{"type": "any_text", "excludes": [CLOSING]}, _text(CLOSING + _GAP)]
-    if stage is Stage.BEFORE:
-        parts.insert(0, _text(OPENING))
-    thinking: Structure = {"type": "sequence", "elements": parts}
-    if stage is Stage.BEFORE and distinct:
-        thinking = {"type": "optional", "content": thinking}
-    return from_structure({"type": "sequence", "elements": [thinking, answer.as_part()]}, answer.param)
-
-
-def _text(value: str) -> Structure:
-    return {"type": "const_string", "value": value}
-
-
-class ThinkingParser:
-    """However the text is cut into pieces, they join to the same thinking and the same answer.
-
-    With `drops_strays`, a tag that opens or closes nothing is left out of both.
-    """
-
-    def __init__(self, stage: Stage, drops_strays: bool = False) -> None:
-        self._filters = (_TagFilter(), _TagFilter()) if drops_strays else None
-        self.stage = stage
-        self._held = ""  # it could become a tag
-        self._gap = 0  # line feeds that may still be dropped
-
-    def feed(self, text: str, last: bool) -> tuple[str, str]:
-        """What is now certain of the thinking, and of the answer."""
-        thought, answer = self._split(text, last)
-        if self._filters is None:
-            return thought, answer
-        return self._filters[0].feed(thought, last or self.stage is Stage.ANSWERING), self._filters[1].feed(
-            answer, last
-        )
-
-    def _split(self, text: str, last: bool) -> tuple[str, str]:
-        text, self._held = self._held + text, ""
-        if self.stage is Stage.BEFORE:
-            if text.startswith(OPENING):
-                text, self.stage = text.removeprefix(OPENING), Stage.THINKING
-            elif OPENING.startswith(text) and not last:
-                text, self._held = "", text
-            else:
-                self.stage = Stage.ANSWERING
-        if self.stage is not Stage.THINKING:
-            return "", self._past_gap(text)
-        thought, closed, answer = text.partition(CLOSING)
-        if closed:
-            self.stage, self._gap = Stage.ANSWERING, len(_GAP)
-        elif not last:
-            self._held = next(CLOSING[:n] for n in reversed(range(len(CLOSING))) if thought.endswith(CLOSING[:n]))
-        return thought.removesuffix(self._held), self._past_gap(answer)
-
-    def _past_gap(self, text: str) -> str:
-        rest = text[: self._gap].lstrip("\n") + text[self._gap :]
-        self._gap = 0 if rest else self._gap - len(text)
-        return rest
-
-
-class _TagFilter:
-    def __init__(self) -> None:
-        self._held = ""  # it could become a tag
-
-    def feed(self, text: str, last: bool) -> str:
-        *whole, rest = _TAG.split(self._held + text)
-        tail = rest[rest.rfind("<") :]
-        self._held = tail if not last and (OPENING.startswith(tail) or CLOSING.startswith(tail)) else ""
-        return "".join(whole) + rest.removesuffix(self._held)
+def thinking_format(chat_template: str | None, parser: str | None = None) -> ThinkingFormat | None:
+    """The format that `--reasoning-parser` names, or else the one that the template shows."""
+    shown = next((row for row in FORMATS if re.search(row.sign, chat_template or "")), None)
+    return next((row for row in (shown, *FORMATS) if row and parser in row.parsers), shown)

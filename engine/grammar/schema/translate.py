@@ -1,47 +1,63 @@
-"""From a schema to the rules of its documents, on one line and with the separators of `json.dumps`.
+"""From a schema to the rules of its documents, on one line and with the separators of `json.dumps` or a layout's.
 
 Each terminal is one token of JSON, so none can run on into the next.
 """
 
-import json
-import re
+import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from engine.grammar.lark import Rules, Unenforceable, counted
 from engine.grammar.probe import Probe
 from engine.grammar.schema.case import Case
 from engine.grammar.schema.combinators import cases_of
 from engine.grammar.schema.document import Document
+from engine.grammar.schema.layout import JSON, XML, Layout
 from engine.grammar.schema.node import Node
 from engine.grammar.schema.numbers import NumberWriter
 from engine.grammar.schema.objects import ObjectWriter
+from engine.grammar.schema.parameters import ParameterWriter
 from engine.grammar.schema.strings import StringWriter
-
-_JSON_TOKEN = re.compile(r'"(?:\\.|[^"\\])*"|[,:] |[\w.+-]+|.', re.DOTALL)
-
-
-def json_tokens(text: str) -> list[str]:
-    """The text, cut as a document's terminals would cut it."""
-    return _JSON_TOKEN.findall(text)
 
 
 class Translation:
-    def __init__(self, rules: Rules, probe: Probe) -> None:
+    def __init__(self, rules: Rules, probe: Probe, layout: Layout) -> None:
         self._rules = rules
-        self._strings = StringWriter(rules, probe)
+        self._layout = JSON if layout == XML else layout
+        self._strings = StringWriter(rules, probe, self._layout)
         self._numbers = NumberWriter(rules, probe)
-        self._objects = ObjectWriter(rules, self._strings, self._value)
+        self._objects = ObjectWriter(rules, self._strings, self._layout, lambda _, nodes: self._value(nodes))
+        self._xml: ObjectWriter | None = None
+        if layout == XML:
+            texts = StringWriter(rules, probe, XML)
+            values = ParameterWriter(rules, probe, texts, self._of_types)
+            self._xml = ObjectWriter(
+                rules, texts, XML, lambda name, nodes: values.write(nodes, self._types.get(name, self._types[None]))
+            )
         self._values: dict[tuple[Node, ...], str] = {}
         self._cases: dict[Case, str] = {}
         self._unwritten: deque[tuple[Node, ...]] = deque()
+        self._types: Mapping[str | None, Collection[str]] = {}
+        self._ceiling = math.inf
+        self._whole: Node
 
-    def write(self, schema: object, within: object, strict: bool) -> tuple[str, list[tuple[str, str, str]]]:
-        """The rule, and each waived keyword with its path and the reason. The whole document meets `within` too."""
-        self._values, self._cases = {}, {}
+    def write(
+        self,
+        schema: object,
+        within: object,
+        strict: bool,
+        types: Mapping[str | None, Collection[str]],
+        most_rules: int | None,
+    ) -> tuple[str, list[tuple[str, str, str]]]:
+        """The rule, and each waived keyword with its path and the reason. The whole document meets `within` too.
+
+        `types` are those of XML parameters by their names, and under None those of all others.
+        """
+        self._values, self._cases, self._unwritten, self._types = {}, {}, deque(), types
+        self._ceiling = math.inf if most_rules is None else self._rules.size + most_rules
         document, frame = (Document(each, strict, self._strings.patterns.finds) for each in (schema, within))
-        top, whole = Node.read(schema, "#", document), Node.read(within, "the top", frame)
-        root = self._rules.add(*(self._case(case.as_meant()) for case in cases_of((top, whole))))
+        top, self._whole = Node.read(schema, "#", document), Node.read(within, "the top", frame)
+        root, is_bare = self._root(top, self._whole), False
         while True:
             while self._unwritten:
                 pending = self._unwritten.popleft()
@@ -54,14 +70,26 @@ class Translation:
             node = nodes[0] if nodes else top
             keywords = node.assertions or ["type"]
             reason = f"at {node.path}, no finite value meets {', '.join(f'`{each}`' for each in keywords)}"
-            if strict or root == self._values.get((whole,)):
+            if strict or is_bare:
                 raise Unenforceable(f"No document meets the schema: {reason}.")
             for keyword in keywords:
                 node.waive(keyword, "no finite value meets the keywords here")
             if nodes:
                 self._rules.define(self._values[nodes], [self._value(())])
             else:
-                root = self._value((whole,))
+                root, is_bare = self._root(self._whole) if self._xml else self._value((self._whole,)), True
+
+    def _root(self, *nodes: Node) -> str:
+        cases = [case.as_meant() for case in cases_of(nodes)]
+        if self._xml is None:
+            return self._rules.add(*map(self._case, cases))
+        for node in (node for case in cases for node in case.having("const", "enum")):
+            node.waive("const" if "const" in node.keywords else "enum", "this model writes each parameter by itself")
+        return self._rules.add(*map(self._xml.write, cases))
+
+    def _of_types(self, case: Case, types: list[str]) -> Iterator[str]:
+        narrowed = case.plus(self._whole.added({"type": types}))
+        return self._alternatives(narrowed) if narrowed.allowed_types() else iter(())
 
     def _value(self, nodes: tuple[Node, ...]) -> str:
         """The rule for a value that meets all of `nodes`. It is written later, so schemas may be recursive."""
@@ -77,9 +105,11 @@ class Translation:
         return self._cases[case]
 
     def _alternatives(self, case: Case) -> Iterator[str]:
-        rules = self._rules
+        rules, layout = self._rules, self._layout
+        if rules.size > self._ceiling:
+            raise Unenforceable("it takes too many rules, alone or with the schemas before it")
         if (constants := case.constants) is not None:
-            runs = [list(map(rules.literal, json_tokens(json.dumps(each, ensure_ascii=False)))) for each in constants]
+            runs = [list(map(rules.literal, layout.tokens(each))) for each in constants if layout.can_spell(each)]
             yield rules.either(*(run[0] for run in runs if len(run) == 1))
             yield from (" ".join(run) for run in runs if len(run) > 1)
             return
@@ -100,7 +130,7 @@ class Translation:
 
     def _array(self, case: Case) -> str:
         rules = self._rules
-        opening, comma, closing = map(rules.literal, ("[", ", ", "]"))
+        opening, comma, closing = map(rules.literal, ("[", self._layout.comma, "]"))
         low, high = case.counts("Items")
         if low > high:
             return rules.reserve()

@@ -1,72 +1,240 @@
-"""The ways in which models write a tool call."""
+"""The ways in which models write a tool call. A row drives the grammar, the parser and the history."""
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from engine.text.conversation import Tool
+from engine.grammar.schema.layout import LAYOUTS, PARAMETER_END, XML
+from engine.text.conversation import Call
+
+NAME, ID = "{name}", "{id}"
+ID_PATTERN = "[0-9A-Za-z]{9}"  # Mistral's
 
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """A call is `opening {"name": "...", "<arguments_key>": {...}} closing`.
+    """Calls are `opening head arguments tail (separator head arguments tail)* closing`.
 
-    Calls with an opening may follow free text. Without one, they can only be told from text at the reply's start.
+    Each part has one spelling or more. The model may use any, and the server writes the first.
     """
 
     name: str
-    opening: str
-    closing: str
-    arguments_key: str
-    separator: str | None  # between calls; None if a reply holds only one
-    lead: str = ""  # the model may write this before its first call
-    native: bool = True  # the chat template renders tools, calls and results; if not, use the `describe` methods
-    type_lists: bool = True  # the chat template can render a parameter whose `type` is a list
+    parsers: tuple[str, ...]  # vLLM's names for it
+    sign: str  # a pattern that is found in its chat templates
+    heads: tuple[str, ...]
+    tails: tuple[str, ...]
+    separators: tuple[str, ...]  # none if a turn holds only one call
+    triggers: tuple[str, ...]  # texts that commit the model to a call, and that free text cannot hold
+    openings: tuple[str, ...] = ("",)
+    closings: tuple[str, ...] = ("",)
+    ending: str = ""  # a token that may end a reply with calls
+    after_text: bool = True  # if not, calls are told from text only at the reply's start, where `triggers` count too
+    reserved: tuple[str, ...] = ()  # further texts that free text cannot hold
+    layout: str = "json"  # of the arguments
+    result: str | None = "<tool_response>\n{}\n</tool_response>"  # as a user's text; None where a role takes results
+    tools_in_system: bool = False  # the template takes the tools as JSON text in the system message's `tools`
+    type_lists: bool = True  # the template can render a parameter whose `type` is a list
 
     @property
-    def trigger(self) -> str:
-        """Text that commits the model to a call."""
-        return self.opening.rstrip() or '{"name": "'
+    def texts(self) -> tuple[str, ...]:
+        """All that may hold a special token."""
+        parts = (*self.openings, *self.heads, *self.tails, *self.separators, *self.closings)
+        return (*parts, self.ending, LAYOUTS[self.layout].quote or "")
 
     @property
-    def tail(self) -> str:
-        """What follows a call's arguments."""
-        return "}" + self.closing
+    def has_ids(self) -> bool:
+        return any(ID in text for text in self.texts)
 
-    def head(self, name: str) -> str:
-        """What precedes a call's arguments."""
-        return f'{self.opening}{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.arguments_key}": '
+    def beside_json(self) -> "ToolFormat":
+        """For a reply that may be a JSON answer: of the spellings that are JSON themselves, only the first stays."""
+        if self.after_text:
+            return self
+        return replace(self, heads=(self.heads[0], *(head for head in self.heads if not head.startswith("{"))))
 
-    def describe_tools(self, tools: Sequence[Tool]) -> str:
-        """Text for the system message."""
-        described = ({"name": t.name, "description": t.description, "parameters": t.parameters} for t in tools)
-        lines = (json.dumps({key: value for key, value in d.items() if value}, ensure_ascii=False) for d in described)
-        example = self.describe_calls([("function_name", '{"argument_name": "value"}')])
-        return "\n".join(["You can call these functions:", *lines, "", "To call one, write:", example])
+    def starts(self, names: Sequence[str]) -> list[str]:
+        """How calls of these functions can begin, as far as the text is fixed."""
+        heads = [named(head.partition(ID)[0], name) for head in self.heads for name in names]
+        return [opening + head for opening in self.openings for head in heads]
 
-    def describe_calls(self, calls: Sequence[tuple[str, str]]) -> str:
-        """Earlier calls, each a name and its arguments as JSON, as the text of an assistant message."""
-        return (self.separator or "\n").join(self.head(name) + arguments + self.tail for name, arguments in calls)
+    def write(self, calls: Sequence[Call], escape: Callable[[str], str] = str) -> str:
+        """As the model would have. `escape` is applied to all that the client wrote."""
+        written = [
+            named(self.heads[0], call.name, escape) + self._arguments(call, escape) + self.tails[0] for call in calls
+        ]
+        return self.openings[0] + (self.separators or ("\n",))[0].join(written) + self.closings[0]
 
-    def describe_result(self, content: str) -> str:
-        """A tool's result, as the text of a user message."""
-        return f"<tool_response>\n{content}\n</tool_response>"
+    def _arguments(self, call: Call, escape: Callable[[str], str]) -> str:
+        layout, arguments = LAYOUTS[self.layout], call.arguments
+        if layout.escapes or isinstance(arguments, str):
+            return escape(json.dumps(arguments, ensure_ascii=False))
+        if layout != XML:
+            quote = layout.quote or ""
+            parts = (token.removeprefix(quote).removesuffix(quote) for token in layout.tokens(arguments))
+            tokens = zip(layout.tokens(arguments), parts, strict=True)
+            return "".join(escape(token) if token == part else quote + escape(part) + quote for token, part in tokens)
+        before, after = layout.around_key
+        texts = {k: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for k, v in arguments.items()}
+        return "".join(escape(f"{before}{k}{after}{v}{PARAMETER_END}\n") for k, v in texts.items()) + layout.closing
 
 
-HERMES = ToolFormat("hermes", "<tool_call>\n", "\n</tool_call>", "arguments", separator="\n")
-LLAMA3 = ToolFormat("llama3", "", "", "parameters", separator="; ", lead="<|python_tag|>")
-GENERIC = replace(HERMES, name="generic", native=False)
+def spelled_name(head: str, name: str) -> str:
+    return json.dumps(name, ensure_ascii=False)[1:-1] if f'"{NAME}"' in head else name
 
-# The first format whose pattern is found in the chat template wins.
-_SIGNS = (
-    (r"<function=|<arg_key>|<invoke ", GENERIC),  # arguments as XML, inside the same tags as Hermes's
-    (r"(?s)json_to_python_type.*<tool_call>", replace(HERMES, type_lists=False)),  # endless recursion on "null"
-    (r"<tool_call>", HERMES),
-    (r"only supports single tool-calls", replace(LLAMA3, separator=None)),  # would refuse the next turn otherwise
-    (r'(?s)^(?=.*ipython)(?=.*"parameters\\?": )', LLAMA3),
+
+def named(head: str, name: str, escape: Callable[[str], str] = str) -> str:
+    return head.replace(NAME, escape(spelled_name(head, name)))
+
+
+def _llama_heads() -> tuple[str, ...]:
+    members = [
+        (*kind, f'"name": "{NAME}"', f'"{key}": ')
+        for kind in ((), ('"type": "function"',))
+        for key in ("parameters", "arguments")
+    ]
+    lines = ["{" + ", ".join(each) for each in members]
+    indented = ["{\n    " + ",\n    ".join(each) for each in members[::2]]
+    compact = lines[0].replace(" ", "")
+    return (*lines, compact, *indented, f'{{"type": "function", "function": {lines[0]}', f"<function={NAME}>")
+
+
+_JSON_HEAD = f'{{"name": "{NAME}", "arguments": '
+
+HERMES = ToolFormat(
+    "hermes",
+    ("hermes", "qwen3_json", "granite4"),
+    r"(?s)\A(?!.*(?:<function=|<arg_key>|<invoke )).*<tool_call>",  # others put XML inside the same tags
+    heads=(f"<tool_call>\n{_JSON_HEAD}",),
+    tails=("}\n</tool_call>",),
+    separators=("\n",),
+    triggers=("<tool_call>",),
+    reserved=("</tool_call>",),
+)
+QWEN_XML = replace(
+    HERMES,
+    name="qwen3_xml",
+    parsers=("qwen3_xml", "qwen3_coder"),
+    sign=r"(?s)\A(?=.*<tool_call>)(?=.*<function=).*<parameter=",
+    heads=(f"<tool_call>\n<function={NAME}>\n", f"<function={NAME}>\n"),  # Qwen3-Coder often omits the tag
+    tails=("\n</tool_call>",),
+    separators=("\n", ""),
+    triggers=("<tool_call>", "<function="),
+    layout="xml",
+)
+LLAMA3 = ToolFormat(
+    "llama3",
+    ("llama3_json", "llama4_json"),
+    r'(?s)\A(?=.*ipython).*"parameters\\?": ',
+    openings=("", "<|python_tag|>"),
+    heads=_llama_heads(),
+    tails=("}", "\n}", "}}", "</function>"),
+    separators=("; ", "\n"),
+    triggers=('{"name": "', '{"type": "function", '),
+    after_text=False,
+    reserved=("<|python_tag|>",),
+)
+MISTRAL_LIST = ToolFormat(
+    "mistral_list",
+    ("mistral",),
+    r"\[TOOL_CALLS\]",
+    openings=("[TOOL_CALLS][", "[TOOL_CALLS] ["),
+    heads=(_JSON_HEAD,),
+    tails=("}", f', "id": "{ID}"}}'),
+    separators=(", ",),
+    closings=("]",),
+    triggers=("[TOOL_CALLS]",),
+)
+MISTRAL = ToolFormat(
+    "mistral",
+    ("mistral",),
+    r"(?s)\A(?=.*\[TOOL_CALLS\]).*\[ARGS\]",
+    heads=(f"[TOOL_CALLS]{NAME}[ARGS]", f"[TOOL_CALLS]{NAME}[CALL_ID]{ID}[ARGS]"),
+    tails=("",),
+    separators=("",),
+    triggers=("[TOOL_CALLS]",),
+    reserved=("[ARGS]", "[CALL_ID]"),
+)
+GRANITE3 = ToolFormat(
+    "granite",
+    ("granite",),
+    r"(?s)\A(?=.*<\|start_of_role\|>).*<\|tool_call\|>",
+    openings=("<|tool_call|>[", "<tool_call>["),
+    heads=(_JSON_HEAD,),
+    tails=("}",),
+    separators=(", ",),
+    closings=("]",),
+    triggers=("<|tool_call|>", "<tool_call>"),
+    result=None,
+)
+PHI4_MINI = replace(
+    GRANITE3,
+    name="phi4_mini",
+    parsers=("phi4_mini_json",),
+    sign=r"<\|/tool\|>",
+    openings=("<|tool_call|>[", "functools["),
+    closings=("]<|/tool_call|>", "]"),
+    triggers=("<|tool_call|>", "functools["),
+    reserved=("<|/tool_call|>",),
+    tools_in_system=True,
+)
+GEMMA4 = ToolFormat(
+    "gemma4",
+    ("gemma4",),
+    r"<\|tool_call>call:",
+    heads=(f"<|tool_call>call:{NAME}",),
+    tails=("<tool_call|>",),
+    separators=("",),
+    triggers=("<|tool_call>",),
+    ending="<|tool_response>",
+    reserved=("<tool_call|>", '<|"|>', "<|tool_response>"),
+    layout="gemma",
+)
+HARMONY = ToolFormat(
+    "harmony",
+    ("openai",),
+    r"(?s)\A(?=.*<\|channel\|>commentary).*<\|call\|>",
+    heads=tuple(
+        f"{start}{kind}<|message|>"
+        for start in (
+            f"<|channel|>commentary to=functions.{NAME}",
+            f" to=functions.{NAME}<|channel|>commentary",
+            f"<|channel|>analysis to=functions.{NAME}",
+        )
+        for kind in (" <|constrain|>json", "<|constrain|>json", " json", "")
+    ),
+    tails=("",),
+    separators=(),
+    triggers=(),
+    ending="<|call|>",
+    after_text=False,
+    reserved=("<|constrain|>", "<|call|>"),
+)
+GENERIC = replace(HERMES, name="generic", parsers=(), sign="")  # for a template that shows none of the others
+
+# The first row whose sign is found in the chat template wins, and so does the first with a parser's name.
+FORMATS = (
+    HARMONY,
+    GEMMA4,
+    MISTRAL,
+    MISTRAL_LIST,
+    GRANITE3,
+    PHI4_MINI,
+    QWEN_XML,
+    HERMES,
+    LLAMA3,
+    GENERIC,
 )
 
 
-def pick_format(chat_template: str | None) -> ToolFormat:
-    return next((format for sign, format in _SIGNS if re.search(sign, chat_template or "")), GENERIC)
+def shown_format(chat_template: str | None) -> ToolFormat:
+    """The format that the template writes, with the limits that it has."""
+    source = chat_template or ""
+    row = next(row for row in FORMATS if re.search(row.sign, source))
+    if "only supports single tool-calls" in source:  # it would refuse the next turn otherwise
+        row = replace(row, separators=())
+    return replace(row, type_lists="json_to_python_type" not in source)  # that macro recurses for ever on "null"
+
+
+def named_format(parser: str | None, shown: ToolFormat) -> ToolFormat:
+    """The format that `--tool-call-parser` asks for; `shown` if that is the same, or if there is no such row."""
+    return next((row for row in (shown, *FORMATS) if parser in row.parsers), shown)

@@ -4,13 +4,14 @@ import pytest
 
 from engine.grammar import matcher as matching
 from engine.grammar.matcher import FORCED_BYTES
-from engine.grammar.spec import any_json_object, from_choice, from_json_schema, from_regex, from_structural_tag
+from engine.grammar.spec import from_choice, from_json_schema, from_regex, from_structural_tag
 from test_support.grammars import allowed_tokens, random_schema, ready
 
 IM_START = 1
 ANY_TEXT = from_structural_tag({"format": {"type": "any_text"}}, "tag")
 PROSE = from_json_schema({"items": {"type": "string", "maxLength": 100}, "minItems": 3}, "schema")
-SPECS = [any_json_object("format"), ANY_TEXT, PROSE]
+ANY_OBJECT = from_json_schema({"type": "object"}, "format")
+SPECS = [ANY_OBJECT, ANY_TEXT, PROSE]
 SPECS += [from_json_schema(random_schema(random.Random(seed)), "schema") for seed in range(8)]
 
 
@@ -84,7 +85,7 @@ def test_a_draft_may_be_of_any_depth(playground):
 
 
 def test_a_mask_filled_while_drafting_is_not_filled_again(playground):
-    matcher = playground.matcher(any_json_object("format"))
+    matcher = playground.matcher(ANY_OBJECT)
     draft = playground.vocabulary.encode('{"name": 1')
     masks = [matcher.push(token) and matcher.mask() for token in draft]
     for token, mask in zip(draft, masks, strict=True):
@@ -95,7 +96,7 @@ def test_a_mask_filled_while_drafting_is_not_filled_again(playground):
 
 def test_an_illegal_commit_is_an_error(playground):
     with pytest.raises(ValueError, match="does not allow"):
-        playground.matcher(any_json_object("format")).commit(*playground.vocabulary.encode("x"))
+        playground.matcher(ANY_OBJECT).commit(*playground.vocabulary.encode("x"))
 
 
 def test_whole_keys_are_forced(playground):

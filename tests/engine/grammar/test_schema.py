@@ -13,7 +13,7 @@ import pytest
 
 from engine.errors import RequestError
 from engine.grammar.schema.node import Node
-from engine.grammar.spec import any_json_object, from_json_schema
+from engine.grammar.spec import from_json_schema
 from test_support.grammars import accepts, random_schema
 
 
@@ -168,8 +168,9 @@ def test_loose_white_space_and_invalid_documents_are_impossible(playground, sche
 
 
 def test_any_json_object_is_an_object(playground):
-    assert playground.accepts(any_json_object("format"), {"a": [1, -2.5e-7, "é\n", {"b": None}], "": True})
-    assert all(isinstance(json.loads(text), dict) for text in playground.walks(any_json_object("format")))
+    spec = from_json_schema({"type": "object"}, "format")
+    assert playground.accepts(spec, {"a": [1, -2.5e-7, "é\n", {"b": None}], "": True})
+    assert all(isinstance(json.loads(text), dict) for text in playground.walks(spec))
 
 
 UNENFORCEABLE = [

@@ -18,7 +18,7 @@ def model(tmp_path_factory):
 
 def render(model, chat_template=None, **variables):
     template = ChatTemplate(load_tokenizer(Config(model, chat_template=chat_template)))
-    return template.render(MESSAGES, None, True, False, variables)
+    return template.render(template.plain, MESSAGES, None, True, False, variables)
 
 
 def test_the_models_template_renders_as_in_transformers(model):

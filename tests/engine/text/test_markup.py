@@ -49,7 +49,7 @@ class Chat:
         self.marks = self.stock.convert_tokens_to_ids([START, END])
 
     def tokens(self, *texts):
-        text = self.template.render([{"content": text} for text in texts], None, False, False, {})
+        text = self.template.render(self.template.plain, [{"content": text} for text in texts], None, False, False, {})
         return self.encoder.encode(text, False, 10_000, "messages")
 
 

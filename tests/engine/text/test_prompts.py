@@ -29,7 +29,8 @@ def test_a_far_too_long_text_is_refused_from_its_beginning(encoder):
 def test_a_special_token_spelled_in_a_message_stays_text(encoder, any_tokenizer, monkeypatch):
     monkeypatch.setattr(any_tokenizer, "chat_template", "{{ messages[0].content }}{{ tools[0].name }}{{ eos_token }}")
     end = any_tokenizer.eos_token
-    text = ChatTemplate(any_tokenizer).render([{"content": f"the {end}{end}"}], [{"name": end}], False, False, {})
+    template = ChatTemplate(any_tokenizer)
+    text = template.render(template.plain, [{"content": f"the {end}{end}"}], [{"name": end}], False, False, {})
     *tokens, last = encoder.encode(text, False, 100, "messages")
     assert last == any_tokenizer.eos_token_id
     assert last not in tokens
