@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -54,7 +53,7 @@ class _Trial:
         self._playground = playground
 
     def chats(self) -> bool:
-        return _QUESTION.content in self.chat.render(Conversation([_QUESTION]))
+        return _QUESTION.content in self.chat.render(Conversation([_QUESTION], [_TOOL]))
 
     def is_recognised(self) -> bool:
         return self.chat.for_tools.format.name != GENERIC.name
@@ -97,9 +96,9 @@ class _Trial:
                 for message in (_HISTORY[1], Message("assistant", "Done."))
             )
             if called.startswith(prepared.prompt):
-                break
-        text = called[len(os.path.commonprefix([called, prepared.prompt])) :]
-        return prepared, text.removesuffix(answered.rpartition("Done.")[2])
+                return prepared, called.removeprefix(prepared.prompt).removesuffix(answered.rpartition("Done.")[2])
+        before, _, after = answered.rpartition("Done.")
+        return prepared, called.removeprefix(before).removesuffix(after)
 
 
 _CHECKS: dict[str, Callable[[_Trial], bool]] = {

@@ -48,7 +48,7 @@ def find_abilities(render: Render) -> Abilities:
         orphans=shows("user", "assistant", "tool", tools=tools),
         system=shows("system", "user", tools=with_tools),
         systems=shows("system", "system", "user", tools=with_tools),
-        late_system=shows("user", "assistant", "system", "user", tools=with_tools),
+        late_system=shows("system", "user", "assistant", "system", "user", tools=with_tools),
         repeats=shows("user", "user", "assistant", "assistant", "user", tools=with_tools),
         user_after_result=shows("user", "call", "tool", "user", tools=tools),
         assistant_first=shows("assistant", "user", tools=with_tools),

@@ -20,7 +20,7 @@ from engine.text.reply import Reply
 from engine.text.reply_grammar import reply_grammar
 from engine.text.reply_parser import Parser
 from engine.text.thinking import Stage
-from engine.text.tools.formats import FORMATS, named_format, shown_format
+from engine.text.tools.formats import FORMATS, GENERIC, named_format, shown_format
 from engine.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -82,6 +82,8 @@ class ChatFormat:
             for source in {template.plain, template.for_tools}
         }
         self._plain, self.for_tools = writers[template.plain], writers[template.for_tools]
+        if template.plain and self.for_tools.format.name == GENERIC.name:  # a template for tools may insist on them
+            self.for_tools = self._plain
         self._switch, self._effort = (
             next((name for name in names if name in template.variables), names[0]) for names in (_SWITCHES, _EFFORTS)
         )

@@ -30,7 +30,7 @@ def _whole(reply: Reply) -> Structure:
         return _sequence(*_parts_before(reply, thinking), _body(reply))
     if reply.stage is Stage.ANSWERING:
         return _body(reply)
-    thought = _sequence(_free(thinking.closing), _text(thinking.closing + thinking.gap))
+    thought = _sequence(_free(thinking.closing), _text(thinking.closing), _gap(reply, thinking))
     if reply.stage is Stage.THINKING:
         return _sequence(thought, _body(reply))
     thought = _sequence(_text(thinking.opening), thought)
@@ -41,6 +41,13 @@ def _whole(reply: Reply) -> Structure:
     if kind is None:
         return _sequence(_optional(thought), _body(reply, unlike=[thinking.opening]))
     return _sequence(_optional(thought) if kind == "json_schema" else thought, _body(reply))
+
+
+def _gap(reply: Reply, thinking: ThinkingFormat) -> Structure:
+    """Models differ in their line feeds. These are fixed where the parser could not tell them from an answer's own."""
+    if reply.choice != "auto":
+        return _texts(_BREAKS[: len(thinking.gap) + 1])
+    return _text("" if reply.answer is None and reply.calls.after_text else thinking.gap)
 
 
 def _parts_before(reply: Reply, thinking: ThinkingFormat) -> list[Structure]:
@@ -84,7 +91,7 @@ def _calls(reply: Reply) -> Structure:
         for tool, part in zip(reply.callable, arguments, strict=True)
     ]
     separators = [_texts(calls.separators)] if calls.separators else []
-    endings = [_text(""), _text(calls.ending)]
+    endings = [_texts(["", "\n", calls.ending])]  # or a line feed would commit the model to another call
     if thinking and reply.may_think and not thinking.answer_headers:
         opening = _texts(each + thinking.opening for each in _BREAKS)
         thought = _sequence(opening, _free(thinking.closing), _text(thinking.closing), _CUT, _texts(_BREAKS))

@@ -103,7 +103,7 @@ _JSON_HEAD = f'{{"name": "{NAME}", "arguments": '
 HERMES = ToolFormat(
     "hermes",
     ("hermes", "qwen3_json", "granite4"),
-    r"(?s)\A(?!.*(?:<function=|<arg_key>|<invoke )).*<tool_call>",  # others put XML inside the same tags
+    r"(?s)\A(?!.*(?:<function=|<arg_key>|<invoke |<tool_calls>)).*<tool_call>",  # others use the tag too
     heads=(f"<tool_call>\n{_JSON_HEAD}",),
     tails=("}\n</tool_call>",),
     separators=("\n",),
@@ -200,7 +200,7 @@ HARMONY = ToolFormat(
             f" to=functions.{NAME}<|channel|>commentary",
             f"<|channel|>analysis to=functions.{NAME}",
         )
-        for kind in (" <|constrain|>json", "<|constrain|>json", " json", "")
+        for kind in (" <|constrain|>json", "<|constrain|>json", " <|constrain|> json", " json", "")
     ),
     tails=("",),
     separators=(),
