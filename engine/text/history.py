@@ -89,8 +89,8 @@ class HistoryWriter:
             if not messages or messages[0].role != "system":
                 messages.insert(0, Message("system"))
             if not self._in_system:
-                text = self._escape(listing.as_text(tools, self.format))
-                messages[0] = _extended(messages[0], text, self.format.write([listing.example_call()]))
+                text = self._escape(listing.as_text(tools))
+                messages[0] = _extended(messages[0], text, self.format.write([listing.EXAMPLE]))
         written = list(map(self._message, in_accepted_order(messages, self.can)))
         functions = [listing.as_function(tool, self.format) for tool in tools]
         if tools and self._in_system:

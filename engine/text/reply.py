@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from engine.errors import RequestError
-from engine.grammar.spec import GrammarSpec
+from engine.grammar.spec import GrammarSpec, Structure
 from engine.text.conversation import Named, Tool, ToolChoice
 from engine.text.holding import any_of
 from engine.text.thinking import Stage, ThinkingFormat
 from engine.text.tools.formats import ID, ID_PATTERN, NAME, ToolFormat, spelled_name
-from engine.text.tools.types import ParameterTypes, parameter_types
+from engine.text.tools.schemas import argument_parts
 
 
 @dataclass(frozen=True)
@@ -62,10 +62,10 @@ class Reply:
         return (*triggers, *self.calls.starts([tool.name for tool in self.callable]))
 
     @cached_property
-    def types(self) -> dict[str, ParameterTypes]:
-        """By the tool's name, if the format needs them."""
-        is_xml = self.calls.layout == "xml"
-        return {tool.name: parameter_types(tool.parameters) for tool in self.callable if is_xml}
+    def arguments(self) -> dict[str, Structure]:
+        """The schema of each tool that may be called, by its name."""
+        parts = argument_parts(self.callable, self.calls.layout)
+        return {tool.name: part for tool, part in zip(self.callable, parts, strict=True)}
 
     @cached_property
     def names(self) -> dict[str, str]:

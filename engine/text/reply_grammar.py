@@ -7,7 +7,6 @@ from engine.text.conversation import Named
 from engine.text.reply import Reply
 from engine.text.thinking import Stage, ThinkingFormat
 from engine.text.tools.formats import ID, ID_PATTERN, named
-from engine.text.tools.schemas import argument_parts
 
 _CUT = {"type": "cut"}
 _BREAKS = ("", "\n", "\n\n")
@@ -85,10 +84,9 @@ def _body(reply: Reply, unlike: Sequence[str] = ()) -> Structure:
 
 def _calls(reply: Reply) -> Structure:
     calls, thinking = reply.calls, reply.thinking
-    arguments = argument_parts(reply.callable, calls.layout, reply.types)
     options = [
-        _sequence(_or(_spelled(head, tool.name) for head in calls.heads), part, _or(map(_spelled, calls.tails)))
-        for tool, part in zip(reply.callable, arguments, strict=True)
+        _sequence(_or(_spelled(head, name) for head in calls.heads), part, _or(map(_spelled, calls.tails)))
+        for name, part in reply.arguments.items()
     ]
     separators = [_texts(calls.separators)] if calls.separators else []
     endings = [_texts(["", "\n", calls.ending])]  # or a line feed would commit the model to another call

@@ -107,7 +107,7 @@ class Parser:
         name = reply.names[head[head.lastindex or 0]]
         self._events.append(CallStart(self._calls, name))
         self._calls += 1
-        self._arguments = new_reader(reply.calls.layout, reply.types.get(name))
+        self._arguments = new_reader(reply.calls.layout, reply.arguments[name]["types"])
         return self._go(self._read_arguments, head.end())
 
     def _read_arguments(self) -> bool:

@@ -13,7 +13,7 @@ from engine.grammar.schema.case import Case
 from engine.grammar.schema.combinators import cases_of
 from engine.grammar.schema.document import Document
 from engine.grammar.schema.layout import JSON, XML, Layout
-from engine.grammar.schema.node import Node
+from engine.grammar.schema.node import TYPES, Node
 from engine.grammar.schema.numbers import NumberWriter
 from engine.grammar.schema.objects import ObjectWriter
 from engine.grammar.schema.parameters import ParameterWriter
@@ -85,6 +85,9 @@ class Translation:
             return self._rules.add(*map(self._case, cases))
         for node in (node for case in cases for node in case.having("const", "enum")):
             node.waive("const" if "const" in node.keywords else "enum", "this model writes each parameter by itself")
+        # The reader may know a parameter that a case does not name. Then a string there must not look like anything.
+        if any(self._types.keys() - {None, *case.names("properties")} for case in cases):
+            self._types = {**self._types, None: TYPES}
         return self._rules.add(*map(self._xml.write, cases))
 
     def _of_types(self, case: Case, types: list[str]) -> Iterator[str]:

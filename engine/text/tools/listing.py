@@ -10,6 +10,8 @@ from engine.text.tools.formats import ToolFormat
 
 Json = dict[str, Any]
 
+EXAMPLE = Call("", "function_name", {"argument_name": "value"})
+
 
 def as_function(tool: Tool, tool_format: ToolFormat) -> Json:
     parameters = tool.parameters or {"type": "object", "properties": {}}
@@ -18,15 +20,14 @@ def as_function(tool: Tool, tool_format: ToolFormat) -> Json:
     return {"name": tool.name, "description": tool.description or "", "parameters": parameters}
 
 
-def as_text(tools: Sequence[Tool], tool_format: ToolFormat) -> str:
-    """For the system message."""
+def as_text(tools: Sequence[Tool]) -> str:
+    """For the system message, where `EXAMPLE` follows it. Small models are very sensitive to this wording."""
     described = ({"name": t.name, "description": t.description, "parameters": t.parameters} for t in tools)
-    lines = (json.dumps({key: value for key, value in d.items() if value}, ensure_ascii=False) for d in described)
-    return "\n".join(["You can call these functions:", *lines, "", "To call one, write:"])
-
-
-def example_call() -> Call:
-    return Call("", "function_name", {"argument_name": "value"})
+    listed = json.dumps([{key: value for key, value in d.items() if value} for d in described], ensure_ascii=False)
+    return (
+        f"You answer questions by calling functions. These are the functions:\n<tools>{listed}</tools>\n\n"
+        "If a function can help, reply with only the call, in exactly this format:"
+    )
 
 
 def flattened(tool: Tool) -> Tool:

@@ -1,11 +1,11 @@
 """Each tool's arguments as a part of a grammar."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from engine.grammar.spec import MAX_BYTES, Structure
 from engine.text.conversation import TEXT_ARGUMENT, Tool
-from engine.text.tools.types import ParameterTypes
+from engine.text.tools.types import parameter_types
 
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 _ONE_TEXT = {**_NO_ARGUMENTS, "properties": {TEXT_ARGUMENT: {"type": "string"}}, "required": [TEXT_ARGUMENT]}
@@ -13,9 +13,9 @@ _ROOM = MAX_BYTES // 3  # for schemas that are not strict: a grammar may hold ea
 _DEEPEST = 200  # levels of JSON; each step of writing, sending and reading a grammar has a limit above this
 
 
-def argument_parts(tools: Sequence[Tool], layout: str, types: Mapping[str, ParameterTypes]) -> list[Structure]:
+def argument_parts(tools: Sequence[Tool], layout: str) -> list[Structure]:
     """A tool that is not strict goes without a schema that the grammar could not even carry, the largest first."""
-    parts = [_part(tool, layout, types.get(tool.name)) for tool in tools]
+    parts = [_part(tool, layout) for tool in tools]
     room = _ROOM
     for size, part in sorted(((_size(p), p) for p in parts if p["expendable"]), key=lambda each: each[0] or 0):
         if size is None:
@@ -23,11 +23,11 @@ def argument_parts(tools: Sequence[Tool], layout: str, types: Mapping[str, Param
         elif (room := room - size) < 0:
             part |= {"given_up": f"with the smaller schemas it passes {_ROOM >> 10} KiB"}
         if "given_up" in part:
-            part |= {"json_schema": True, "texts": None}
+            part |= {"json_schema": True, "texts": None, "types": part["types"] and parameter_types(part["within"])}
     return parts
 
 
-def _part(tool: Tool, layout: str, types: ParameterTypes | None) -> Structure:
+def _part(tool: Tool, layout: str) -> Structure:
     part: Structure = {
         "type": "json_schema",
         "json_schema": tool.parameters or _NO_ARGUMENTS,
@@ -36,14 +36,14 @@ def _part(tool: Tool, layout: str, types: ParameterTypes | None) -> Structure:
         "expendable": not tool.strict and bool(tool.parameters or tool.text_grammar),
         "param": tool.param,
         "layout": layout,
-        "types": types,
     }
     if tool.text_grammar:
         text = tool.text_grammar.as_part()
         source = text.get("pattern", text.get("grammar", ""))
         part["texts"] = {"member": TEXT_ARGUMENT, "syntax": text["type"], "source": source}
         part |= {"json_schema": True, "within": _ONE_TEXT, "param": text["param"] or tool.param}
-    return part
+    described = _ONE_TEXT if tool.text_grammar else part["json_schema"]
+    return part | {"types": parameter_types(described) if layout == "xml" else None}
 
 
 def _size(part: Structure) -> int | None:
@@ -54,7 +54,7 @@ def _size(part: Structure) -> int | None:
         if not (level := [value for each in values for value in each]):
             break
     try:
-        carried = [part["json_schema"], part.get("texts")]
+        carried = [part["json_schema"], part.get("texts"), part["types"]]
         return None if level else len(json.dumps(carried, ensure_ascii=False, allow_nan=False).encode())
     except ValueError:
         return None

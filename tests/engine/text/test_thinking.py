@@ -5,21 +5,32 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.grammar.spec import from_json_schema, from_regex
-from engine.text.thinking import Stage, ThinkingParser, after_thinking, first_stage
-from engine.text.tools import Tool, tools_grammar
+from engine.grammar.spec import from_ebnf, from_json_schema
+from engine.text.conversation import Tool
+from engine.text.events import Content, Thinking
+from engine.text.reply import Reply
+from engine.text.reply_grammar import reply_grammar
+from engine.text.reply_parser import Parser
+from engine.text.thinking import THINK, Stage
 from engine.text.tools.formats import HERMES
 from test_support.engine import Answer, Scripted
-from test_support.grammars import Playground
 
 FLAG = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 CALL = '<tool_call>\n{"name": "f", "arguments": {"ok": true}}\n</tool_call>'
 PARTS = ("<think>", "</think>", "<", "</", "think", ">", "\n", "\n\n", "a")
 
 
-@pytest.fixture(scope="module")
-def playground():
-    return Playground()
+def after_thinking(stage, **fields):
+    return reply_grammar(Reply(HERMES, thinking=THINK, stage=stage, **fields))
+
+
+class ThinkingParser(Parser):
+    def __init__(self, stage):
+        super().__init__(Reply(HERMES, thinking=THINK, stage=stage))
+
+    def feed(self, text, last):
+        events = super().feed(text, last)
+        return tuple("".join(each.text for each in events if isinstance(each, kind)) for kind in (Thinking, Content))
 
 
 @settings(max_examples=600, derandomize=True, deadline=None, database=None)
@@ -50,19 +61,19 @@ def test_text_is_released_as_soon_as_it_cannot_be_a_tag():
     ],
 )
 def test_the_prompt_tells_where_the_reply_starts(prompt, continued, stage):
-    assert first_stage(prompt, continued) is stage
+    assert THINK.first_stage(prompt, continued) is stage
 
 
 @pytest.mark.parametrize(
-    ("answer", "text"),
+    ("fields", "text"),
     [
-        (from_json_schema(FLAG, "schema"), '{"ok": true}'),
-        (tools_grammar(HERMES, [Tool("f", FLAG)], "required", True, None), CALL),
+        ({"answer": from_json_schema(FLAG, "schema")}, '{"ok": true}'),
+        ({"tools": [Tool("f", FLAG)], "choice": "required"}, CALL),
     ],
 )
-def test_thinking_is_free_and_the_answer_is_not(playground, answer, text):
+def test_thinking_is_free_and_the_answer_is_not(playground, fields, text):
     def accepted(stage, *texts):
-        return [playground.accepts(after_thinking(answer, stage, True), each.encode()) for each in texts]
+        return [playground.accepts(after_thinking(stage, **fields), each.encode()) for each in texts]
 
     thought = f"é {text} </think <tool_call> x\n</think>\n\n"
     wrong = text.replace("true", "1")
@@ -72,8 +83,8 @@ def test_thinking_is_free_and_the_answer_is_not(playground, answer, text):
     assert accepted(Stage.ANSWERING, text, thought + text) == [True, False]
 
 
-def test_an_answer_that_could_look_like_thinking_must_follow_some(playground):
-    spec = after_thinking(from_regex(".+", "regex"), Stage.BEFORE, distinct=False)
+def test_a_grammar_that_could_look_like_thinking_must_follow_some(playground):
+    spec = after_thinking(Stage.BEFORE, answer=from_ebnf("start: /.+/", "grammar"))
     texts = b"<think></think>\n\na", b"<think>a", b"<think>a</think>"
     assert [playground.accepts(spec, text) for text in texts] == [True, False, False]
 
@@ -81,7 +92,7 @@ def test_an_answer_that_could_look_like_thinking_must_follow_some(playground):
 def closing_soon(rig, **options):
     """The bias spells the closing tag: penalties make each of its characters come once, in order."""
     bias = tuple((rig.vocabulary.encode(letter)[0], 100.0 - 8 * at) for at, letter in enumerate("e}</think>"))
-    spec = after_thinking(from_json_schema(FLAG, "schema"), Stage.THINKING, True)
+    spec = after_thinking(Stage.THINKING, answer=from_json_schema(FLAG, "schema"))
     return rig.request(spec=spec, logit_bias=bias, presence_penalty=200.0, max_tokens=60, **options)
 
 
