@@ -15,6 +15,7 @@ from engine.errors import StartupError
 from engine.model.cache import asked_blocks, count_blocks, within
 from engine.model.shard import Shard, check_heads
 from engine.plan import Plan
+from engine.text.chat_format import check_chat_settings
 from engine.text.tokenizer import load_tokenizer
 from engine.tokenizer_spec import TokenizerSpec
 
@@ -43,6 +44,7 @@ def resolve(config: Config) -> Plan:
         sampling_defaults=sampling,
         max_new_tokens=max_new_tokens,
     )
+    check_chat_settings(config, plan.tokenizer)
     plan = replace(plan, draft=plan_draft(plan))
     for shard in Shard(0, config.tensor_parallel_size).peers:
         if asked := asked_blocks(plan, shard):

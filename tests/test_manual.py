@@ -23,6 +23,7 @@ from test_support.models import write_tiny_model
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+del PAGES["clients.md"]  # its examples need a trained model, and have a test of their own
 ADDRESS = re.compile(r"(?:http://)?(?:127\.0\.0\.1|localhost):8000")
 HERMES = "{# Calls are JSON in <tool_call>. #}{% for message in messages %}{{ message.content }}\n{% endfor %}"
 
