@@ -46,7 +46,7 @@ def real():
         os.environ.get("CLIENTS_MODEL", NAME),
         max_model_len=2048,
         num_gpu_blocks_override=512,
-        override_generation_config={"temperature": 0},
+        override_generation_config={"temperature": 0, "max_new_tokens": 1024},
         default_chat_template_kwargs=None if THINKING is None else {"enable_thinking": THINKING},
     )
     with served(config) as server:

@@ -209,7 +209,14 @@ HARMONY = ToolFormat(
     after_text=False,
     reserved=("<|constrain|>", "<|call|>"),
 )
-GENERIC = replace(HERMES, name="generic", parsers=(), sign="")  # for a template that shows none of the others
+# For a template that shows none of the others. After a bare result, a small model repeats its call for ever.
+GENERIC = replace(
+    HERMES,
+    name="generic",
+    parsers=(),
+    sign="",
+    result="The function returned:\n{}\n\nIf that answers my question, tell me the answer in words.",
+)
 
 # The first row whose sign is found in the chat template wins, and so does the first with a parser's name.
 FORMATS = (
