@@ -144,7 +144,9 @@ class Rules:
             lines.append(f"{name}{'::_' * (name in self._parametric)}: {body}\n")
         # llguidance follows names by recursion, and a long chain of rules would overflow its stack. An alternative
         # that matches nothing has it meet the deepest rules first.
-        stages = [name for name in wanted if name in self._alternatives and name not in self._parametric][_STAGE::_STAGE]
+        stages = [name for name in wanted if name in self._alternatives and name not in self._parametric][
+            _STAGE::_STAGE
+        ]
         detour = f"{NOTHING} {' '.join(reversed(stages))} | " if stages else ""
         return "".join([f"{HEADER}start: {detour}{root}\n", *lines])
 

@@ -126,7 +126,10 @@ class HistoryWriter:
         if thought is not None:
             written |= dict.fromkeys(["reasoning_content", *self._fields], thought)
         if thought and thinking and thinking.as_block and re.search(thinking.sign, self._source or ""):
-            written["content"] = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": written["content"]}]
+            written["content"] = [
+                {"type": "thinking", "thinking": thought},
+                {"type": "text", "text": written["content"]},
+            ]
         if message.calls:
             written["tool_calls"] = [
                 {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

@@ -244,7 +244,10 @@ def test_harmony_has_a_channel_for_each_part(playground):
     end, reply = "<|end|><|start|>assistant", reply_in(HARMONY)
     before = f"<|channel|>analysis<|message|>Hm.{end}<|channel|>commentary<|message|>One moment.{end}"
     start = start_of(playground, reply)
-    for last, content, calls in ((HARMONY.write(CALLS[1:]), "", [["find_none", "{}"]]), (answered(reply, "!"), "!", [])):
+    for last, content, calls in (
+        (HARMONY.write(CALLS[1:]), "", [["find_none", "{}"]]),
+        (answered(reply, "!"), "!", []),
+    ):
         assert takes(start, before + last)
         assert parse(reply, before + last) == ("Hm.", "One moment." + content, calls)
     assert not any(takes(start, text) for text in (before, "Hello", answered(reply, "a" + end)))
