@@ -4,9 +4,10 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/installed
 SANITIZED := build/sanitize
+EMULATED := build/emulate
 JOBS ?= 1
 
-.PHONY: serve test lint sanitize check-installs install
+.PHONY: serve test lint sanitize emulate check-installs install
 
 serve: install
 	$(BIN)/forerun serve $(MODEL) $(FLAGS)
@@ -32,6 +33,17 @@ sanitize: $(SANITIZED)/built
 
 $(SANITIZED)/built: $(INSTALLED) tests/kernels/sanitize/pages.cpp
 	FORERUN_SANITIZE=1 $(BIN)/python setup.py --quiet build_ext --parallel $(JOBS) \
+		--build-lib $(@D) --build-temp $(@D)/objects
+	touch $@
+
+# faulthandler would take the signal by which AMX's instructions are emulated.
+emulate: $(EMULATED)/built
+	$(BIN)/python -m pytest --noconftest -p tests.kernels.conftest -p no:faulthandler -o pythonpath='$(EMULATED) . kernels' \
+		tests/kernels/emulate/check_emulation.py tests/kernels/test_*.py \
+		-k 'not (reference- or [reference or avx2 or portable or amx_twin)' $(FLAGS)
+
+$(EMULATED)/built: $(INSTALLED) $(wildcard tests/kernels/emulate/*.h tests/kernels/emulate/*.cpp)
+	FORERUN_EMULATE=1 $(BIN)/python setup.py --quiet build_ext --parallel $(JOBS) \
 		--build-lib $(@D) --build-temp $(@D)/objects
 	touch $@
 

@@ -12,6 +12,19 @@ FORMATS = [*FLOATS, (8, 64), (8, 128), (4, 32), (4, 96)]
 MINIFLOATS = [("e4m3", 32), ("e4m3", 128), ("e4m3", 384), ("e4m3", 4096), ("e2m1", 16), ("e2m1", 32)]
 ACTIVATIONS = [Activation("silu"), Activation("gelu"), Activation("sigmoid"), Activation("clamped", 1.702, 1.5)]
 
+# The instruction sets that hold bfloat16 weights in fixed point, and those that multiply on tiles.
+FIXED_POINT = ("avx512_vnni", "avx_vnni", "avx2")
+TILED = ("amx", "amx_twin")
+
+
+def is_among(kernels, instruction_sets):
+    return getattr(kernels, "isa", None) in instruction_sets
+
+
+def rounds_attention(kernels, dtype, head_dim):
+    """Whether queries and the softmax's weights are rounded to the cache's dtype."""
+    return is_among(kernels, TILED) and dtype == torch.bfloat16 and head_dim % 32 == 0
+
 
 def ints(values):
     return torch.as_tensor(values, dtype=torch.int32)

@@ -1,7 +1,12 @@
 import pytest
 import torch
 
-from test_support.kernels import FLOATS, Paged, same_bits
+from test_support.kernels import FLOATS, Paged, rounds_attention, same_bits
+
+
+def tolerance(kernels, dtype, head_dim):
+    """test_tiles.py has the close bound for attention that rounds."""
+    return 0.03 if rounds_attention(kernels, dtype, head_dim) else 1e-5
 
 
 def causal_attention(queries, keys, values, head_dim, window=0):
@@ -26,7 +31,7 @@ def test_attend_is_causal_attention_over_the_rounded_cache(kernels, dtype, heads
         causal_attention(queries[sequence], keys[sequence].to(dtype), values[sequence].to(dtype), head_dim)[start:end]
         for sequence, start, end in spans
     ]
-    torch.testing.assert_close(out.double(), torch.cat(expected), rtol=0, atol=1e-5)
+    torch.testing.assert_close(out.double(), torch.cat(expected), rtol=0, atol=tolerance(kernels, dtype, head_dim))
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -44,7 +49,8 @@ def test_a_row_sees_only_its_window(kernels, window, heads, kv_heads, head_dim, 
     queries, (keys, values) = torch.randn(240, heads * head_dim) * 2, torch.randn(2, 240, kv_heads * head_dim)
     paged = Paged(kernels, [keys], [values], block_size, kv_heads, torch.bfloat16)
     expected = causal_attention(queries, keys.bfloat16(), values.bfloat16(), head_dim, window)
-    torch.testing.assert_close(paged.attend([queries], [(0, 0, 240)], window).double(), expected, rtol=0, atol=1e-5)
+    out = paged.attend([queries], [(0, 0, 240)], window)
+    torch.testing.assert_close(out.double(), expected, rtol=0, atol=tolerance(kernels, torch.bfloat16, head_dim))
 
 
 def test_a_window_that_holds_the_context_changes_no_bit(kernels):

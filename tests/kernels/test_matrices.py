@@ -3,9 +3,11 @@ import torch
 
 from forerun_kernels.protocol import Quantized
 from test_support.kernels import (
+    FIXED_POINT,
     FLOATS,
     FORMATS,
     blank,
+    is_among,
     linear,
     ordered_weight,
     random_weight,
@@ -23,7 +25,7 @@ def rounding_of(x, form):
 
 
 def skip_fixed_point(kernels, form):
-    if form == torch.bfloat16 and getattr(kernels, "isa", None) == "avx2":
+    if form == torch.bfloat16 and is_among(kernels, FIXED_POINT):
         pytest.skip("these weights are held in fixed point, which test_fixed_point.py covers")
 
 

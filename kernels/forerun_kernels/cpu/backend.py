@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from forerun_kernels.cpu.arguments import activation_fields, address, optional_floats, places, view
+from forerun_kernels.cpu.choice import choose_instruction_set
 from forerun_kernels.cpu.extension import load_extension
 from forerun_kernels.cpu.recurrent import convolve_fields, delta_rule_fields
 from forerun_kernels.cpu.sampler import native_row
@@ -40,7 +41,7 @@ class _Recording(threading.local):
 
 
 class CpuKernels:
-    """Runs on `threads` threads, by default one for each usable core, in the fastest instruction set or in `isa`.
+    """Runs on `threads` threads, by default one for each usable core, in `isa` or as `choice.py` decides.
 
     Raises ImportError if the extension is not built. Calls from several Python threads take turns.
     """
@@ -51,7 +52,7 @@ class CpuKernels:
     def __init__(self, threads: int | None = None, isa: str | None = None) -> None:
         self._native = load_extension()
         supported = self._native.instruction_sets()
-        self.isa: str = supported[0] if isa is None else isa
+        self.isa: str = choose_instruction_set(supported, CpuKernels) if isa is None else isa
         self.threads = usable_cores() if threads is None else threads
         if self.isa not in supported:
             raise ValueError(f"this processor runs {', '.join(supported)}, but not {isa!r}")

@@ -23,5 +23,5 @@ def load_extension() -> ModuleType:
 
 
 def instruction_sets() -> tuple[str, ...]:
-    """Those that this processor can run, fastest first."""
+    """Those that this processor can run, fastest first. The last, `amx_twin`, is for tests."""
     return load_extension().instruction_sets()

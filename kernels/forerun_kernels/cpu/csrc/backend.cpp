@@ -4,9 +4,7 @@
 #include <chrono>
 #include <stdexcept>
 
-#ifdef __x86_64__
-#include <cpuid.h>
-#endif
+#include "processor.h"
 
 namespace forerun {
 namespace {
@@ -15,7 +13,9 @@ constexpr Index kCacheStagger = 317 << 12;  // the golden section of a huge page
 
 const KernelSet& kernels_named(const std::string& name) {
   for (const InstructionSet& set : instruction_sets()) {
-    if (set.name == name) return *set.kernels;
+    if (set.name != name) continue;
+    if (set.request) set.request();
+    return *set.kernels;
   }
   throw std::invalid_argument("this processor cannot run the " + name + " kernels");
 }
@@ -24,18 +24,16 @@ const KernelSet& kernels_named(const std::string& name) {
 
 std::vector<InstructionSet> instruction_sets() {
   std::vector<InstructionSet> sets;
+  const Features has = features();
 #ifdef __x86_64__
-  unsigned eax, ebx, ecx, edx;
-  bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-  bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (avx2 && avx512 && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bf16")) {
-    sets.push_back({"avx512_bf16", &avx512_bf16_kernels});
-  }
-  if (avx2) sets.push_back({"avx2", &avx2_kernels});
+  if (has.amx) sets.push_back({"amx", &amx_kernels, request_tiles});
+  if (has.avx512_bf16) sets.push_back({"avx512_bf16", &avx512_bf16_kernels});
+  if (has.avx512_vnni) sets.push_back({"avx512_vnni", &avx512_vnni_kernels});
+  if (has.avx_vnni) sets.push_back({"avx_vnni", &avx_vnni_kernels});
+  if (has.avx2) sets.push_back({"avx2", &avx2_kernels});
 #endif
   sets.push_back({"portable", &portable_kernels});
+  if (has.twin) sets.push_back({"amx_twin", &amx_twin_kernels});
   return sets;
 }
 

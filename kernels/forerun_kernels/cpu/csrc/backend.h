@@ -14,6 +14,7 @@ namespace forerun {
 struct InstructionSet {
   std::string name;
   const KernelSet* kernels;
+  void (*request)() = nullptr;  // asks the system for what the kernels need
 };
 
 // Those this processor can run, fastest first.

@@ -258,7 +258,8 @@ struct KernelSet {
   void (*read)(const char* data, Index bytes, int streams, Threads&);
 };
 
-extern const KernelSet avx512_bf16_kernels, avx2_kernels, portable_kernels;
+extern const KernelSet amx_kernels, avx512_bf16_kernels, avx512_vnni_kernels, avx_vnni_kernels, avx2_kernels,
+    portable_kernels, amx_twin_kernels;
 
 // SplitMix64, as in kernels/forerun_kernels/sampling.py.
 constexpr uint64_t kGolden = 0x9E3779B97F4A7C15;

@@ -20,36 +20,42 @@ struct Product {
   void (*copy)(const char* row, Index parts, char* inputs, Index rows);
   void (*multiply)(const Matrix&, Index panel, const char* inputs, Index rows, Floats (*)[kPanelVectors], Crossing);
 
-  explicit Product(const Matrix& shape) {
-    with_format(shape.format, [&]<class W>(W) {
-      using Input = typename W::Input;
-      input_bytes = sizeof(Input);
-      parts = ceil_div(shape.inputs, W::kInputStrips * kStrip);
-      prepare = [](const float* x, Index width, char* inputs, Index rows) {
-        prepare_row<W>(x, width, reinterpret_cast<Input*>(inputs), rows);
-      };
-      copy = [](const char* row, Index parts, char* inputs, Index rows) {
-        for (Index i = 0; i < parts; ++i)
-          memcpy(inputs + i * rows * sizeof(Input), row + i * sizeof(Input), sizeof(Input));
-      };
-      multiply = [](const Matrix& matrix, Index panel, const char* inputs, Index rows, Floats(*sums)[kPanelVectors],
-                    Crossing crossing) {
-        Epilogue(matrix, panel).fetch();
-        multiply_panel(Panel<W>(matrix, panel), reinterpret_cast<const Input*>(inputs), rows, sums, crossing);
-      };
-    });
+  template <class W>
+  Product(W, const Matrix& shape)
+      : input_bytes(sizeof(typename W::Input)), parts(ceil_div(shape.inputs, W::kInputStrips * kStrip)) {
+    using Input = typename W::Input;
+    prepare = [](const float* x, Index width, char* inputs, Index rows) {
+      prepare_row<W>(x, width, reinterpret_cast<Input*>(inputs), rows);
+    };
+    copy = [](const char* row, Index parts, char* inputs, Index rows) {
+      for (Index i = 0; i < parts; ++i)
+        memcpy(inputs + i * rows * sizeof(Input), row + i * sizeof(Input), sizeof(Input));
+    };
+    multiply = [](const Matrix& matrix, Index panel, const char* inputs, Index rows, Floats(*sums)[kPanelVectors],
+                  Crossing crossing) {
+      Epilogue(matrix, panel).fetch();
+      multiply_panel(Panel<W>(matrix, panel), reinterpret_cast<const Input*>(inputs), rows, sums, crossing);
+    };
   }
+
+  Product() = default;
 
   Index row_bytes() const { return parts * input_bytes; }
 };
 
+Product product_for(const Matrix& shape) {
+  Product product;
+  with_format(shape.format, [&](auto format) { product = {format, shape}; });
+  return product;
+}
+
 class Mixture {
  public:
-  Mixture(const MixExperts& op, Threads& threads)
+  Mixture(const MixExperts& op, Threads& threads, Product (*choose)(const Matrix&))
       : op_(op),
         threads_(threads),
-        gate_up_(*op.experts.gate_ups),
-        down_(*op.experts.downs),
+        gate_up_(choose(*op.experts.gate_ups)),
+        down_(choose(*op.experts.downs)),
         width_(op.experts.downs->inputs),
         places_(op.x.rows * op.routing.top_k),
         // The spare vector keeps rows of a power of two out of each other's cache sets.
@@ -194,7 +200,7 @@ class Mixture {
 };
 
 void mix_experts(const MixExperts& op, Threads& threads) {
-  if (op.x.rows > 0) Mixture(op, threads).run();
+  if (op.x.rows > 0) Mixture(op, threads, product_for).run();
 }
 
 }  // namespace

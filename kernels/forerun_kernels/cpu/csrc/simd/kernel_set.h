@@ -1,8 +1,8 @@
 // The kernels, built from what the including file has defined:
 //
 //   kPanelVectors, kDenseTileRows, kQuantizedTileRows, kE4m3TileRows, kTileQueries   register tiles
-//   kPlanar                                                                          the layout of matrices: see
-//   panel.h fma, set_lanes, widen_half, narrow_half, upper_halves, widen_bytes               vector primitives
+//   kPlanar                                                                          the layout, as in panel.h
+//   fma, set_lanes, widen_half, narrow_half, upper_halves, widen_bytes               vector primitives
 //   e2m1_integers   turns each byte's E2M1 code into twice its value, plus 12
 //   CodeDot<Bits>   `add` multiplies each lane's four codes, less kOffset, by four signed bytes, and `total` turns
 //                   one strip of such additions into a sum for each lane. With kShortSums, `add` sums in 16 bits.

@@ -10,9 +10,15 @@
 
 #include "../operations.h"
 
+// Vectors that are wider than the processor's take minutes to compile once they are inlined and unrolled.
+#ifdef FORERUN_EMULATED_LANES
+#define FORERUN_INLINE inline
+#define FORERUN_UNROLL
+#else
 #define FORERUN_INLINE inline __attribute__((always_inline))
 // Arrays of accumulators stay in registers only if every loop over them is unrolled.
 #define FORERUN_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace forerun {
 namespace {
