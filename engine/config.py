@@ -42,8 +42,8 @@ class Config:
     )
     quantization: str | None = _setting(
         None,
-        "`awq`, `compressed-tensors`, `fp8`, `gptq` or `mxfp4`. The checkpoint tells its own format, and this must "
-        "agree with it.",
+        "`int8` or `int4` rounds an unquantized model at load. A quantized one tells its own format, and this must "
+        "agree with it: `awq`, `compressed-tensors`, `fp8`, `gptq` or `mxfp4`.",
     )
     load_format: Literal["auto", "dummy"] = _setting("auto", "`dummy` makes random weights, for benchmarks.")
     max_model_len: int | None = _setting(

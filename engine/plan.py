@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from engine.checkpoint.spec import ModelSpec
+from engine.checkpoint.spec import ROUNDINGS, ModelSpec
 from engine.config import Config
 from engine.protocol import Sampling
 from engine.tokenizer_spec import TokenizerSpec
@@ -40,10 +40,15 @@ class Plan:
         return self.config.served_model_name or (self.config.model,)
 
     @property
+    def target_bits(self) -> int | None:
+        """What the target is rounded to at load, if at all."""
+        return ROUNDINGS.get(self.config.quantization or "")
+
+    @property
     def model_fingerprint(self) -> tuple[object, ...]:
         """Replicas give the same tokens for the same request if this is equal. A redeployment may change it."""
         config = self.config
-        weights = self.target, config.load_format, config.kernels, config.tensor_parallel_size
+        weights = self.target, self.target_bits, config.load_format, config.kernels, config.tensor_parallel_size
         return *weights, hashlib.sha256(self.tokenizer.compressed_json).digest(), self.max_model_len, self.eos_ids
 
     @property

@@ -1,11 +1,16 @@
 """The facts of a model, as plain data that any process can hold."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Literal, cast
 
 from engine.checkpoint.layers import Attention, Experts, GatedDeltaNet, Layer, Norm
 
 DType = Literal["bfloat16", "float16", "float32"]
+
+ROUNDINGS: Mapping[str, int] = MappingProxyType({"int8": 8, "int4": 4})
+"""The values of --quantization that round a checkpoint at load, with their bits."""
 
 
 @dataclass(frozen=True)

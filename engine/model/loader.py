@@ -16,7 +16,7 @@ from engine.model.shard import Shard
 from forerun_kernels.protocol import Kernels, Matrix, Minifloats, Quantized
 
 GROUP_SIZES: Mapping[int, int] = MappingProxyType({8: 64, 4: 32})
-"""Inputs that share a scale, by bits a weight."""
+"""Inputs that share a scale, by bits a weight, where nothing is known of those inputs."""
 
 Rounding = Callable[[Matrix], Matrix]
 
@@ -25,12 +25,18 @@ def round_matrix(matrix: Matrix, kernels: Kernels[Any, Any], bits: int) -> Matri
     return kernels.quantize(matrix, bits, GROUP_SIZES[bits])
 
 
+def rounded_bytes(matrix: Matrix, bits: int) -> int:
+    """Of what `round_matrix` gives: codes, a scale and a zero point for each group, and a bias."""
+    return matrix.outputs * (matrix.inputs * bits // 8 + -(-matrix.inputs // GROUP_SIZES[bits]) * 3 + 4)
+
+
 @dataclass(frozen=True)
 class Loader:
     projections: Projections
     kernels: Kernels[Any, Any]
-    bits: int | None  # what plain matrices are rounded to
     shard: Shard
+    rounding: Rounding | None = None  # of the layers' matrices
+    table_rounding: Rounding | None = None  # of the tables that layers look tokens up in
     _expert_forms: dict[str, str] = field(default_factory=dict)  # by projection
 
     @property
@@ -61,21 +67,20 @@ class Loader:
         if expert:
             self._check_expert(outputs[0][0].name, expert, weight)
         # Where the inputs are shared out the ranks' results are added up, so only one of them adds the bias.
-        return self._pack(weight, self.projections.bias(outputs, expert) if inputs.start == 0 else None, exact)
+        bias = self.projections.bias(outputs, expert) if inputs.start == 0 else None
+        return self._pack(weight, bias, None if exact else self.rounding)
 
-    def table(self, name: str, tokens: Cut, columns: Cut, exact: bool = False) -> Matrix:
+    def table(self, name: str, tokens: Cut, columns: Cut) -> Matrix:
         """A matrix whose rows are looked up."""
         stored = self.projections.spec.stored_vocab
         weight = self.projections.weight([(Projection(name, stored_outputs=stored, run=stored), tokens)], columns)
         if isinstance(weight, Minifloats) or (isinstance(weight, Quantized) and weight.order is not None):
             raise StartupError(f"{name} is an embedding, which may be quantized only to integers without act-order.")
-        return self._pack(weight, None, exact)
+        return self._pack(weight, None, self.table_rounding)
 
-    def _pack(self, weight: Weight, bias: Tensor | None, exact: bool) -> Matrix:
+    def _pack(self, weight: Weight, bias: Tensor | None, rounding: Rounding | None) -> Matrix:
         matrix = self.kernels.pack(weight, bias)
-        if self.bits is None or exact or not isinstance(weight, Tensor):
-            return matrix
-        return round_matrix(matrix, self.kernels, self.bits)
+        return rounding(matrix) if rounding else matrix
 
     def _check_expert(self, projection: str, expert: Expert, weight: Weight) -> None:
         name = projection.format(expert.number)

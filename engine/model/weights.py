@@ -1,7 +1,8 @@
 """A model's weights in a back end's layout, and how they get there."""
 
 import logging
-from dataclasses import dataclass, is_dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, is_dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from engine.checkpoint.spec import ModelSpec
 from engine.checkpoint.tensors import Checkpoint, DummyCheckpoint, StoredCheckpoint
 from engine.config import Config, SpeculativeConfig
 from engine.model.layers.layer import Layer
-from engine.model.loader import Loader, round_matrix
+from engine.model.loader import Loader, Rounding, round_matrix, rounded_bytes
 from engine.model.shard import WHOLE, Shard
 from forerun_kernels.protocol import Kernels, Matrix
 
@@ -35,8 +36,21 @@ class Weights:
         return _nbytes((self.embedding, self.layers, self.norm, None if self.head is self.embedding else self.head))
 
     def quantized(self, kernels: Kernels[Any, Any], bits: int) -> "Weights":
-        """A copy with the large matrices rounded to `bits`. The rest is shared. Not for a quantized checkpoint."""
-        rounded = partial(round_matrix, kernels=kernels, bits=bits)
+        """A copy with the large matrices rounded to `bits`. The rest is shared. Only of floats or of 8 bits."""
+        return self._rounded(partial(round_matrix, kernels=kernels, bits=bits), kernels)
+
+    def quantized_bytes(self, kernels: Kernels[Any, Any], bits: int) -> int:
+        """What `quantized` would add to memory, but for the back end's padding."""
+        sizes = []
+
+        def count(matrix: Matrix) -> Matrix:
+            sizes.append(rounded_bytes(matrix, bits))
+            return matrix
+
+        self._rounded(count, kernels)
+        return sum(sizes)
+
+    def _rounded(self, rounded: Rounding, kernels: Kernels[Any, Any]) -> "Weights":
         embedding, layers = rounded(self.embedding), tuple(layer.rounded(rounded, kernels) for layer in self.layers)
         return Weights(embedding, layers, self.norm, embedding if self.head is self.embedding else rounded(self.head))
 
@@ -48,24 +62,38 @@ def load_weights(
 
     A quantized checkpoint stays as it is, whatever `bits` says.
     """
-    dtype, dummy = getattr(torch, spec.dtype), config.load_format == "dummy"
     bits = None if spec.quantization else bits
+    rounding = partial(round_matrix, kernels=kernels, bits=bits) if bits else None
+    loader = Loader(open_checkpoint(spec, config, bits), kernels, shard, rounding)
+    weights = replace(load_ends(loader, rounding), layers=tuple(load_layers(loader)))
+    if change := loader.projections.rounding.describe():
+        logger.warning("In %s, %s", spec.source, change)
+    return weights
+
+
+def open_checkpoint(spec: ModelSpec, config: Config, bits: int | None) -> Projections:
+    dtype = getattr(torch, spec.dtype)
     logger.info("Loading %s in %s", spec.source, spec.quantization or (spec.dtype if bits is None else f"int{bits}"))
     checkpoint: Checkpoint
-    if dummy:
+    if config.load_format == "dummy":
         checkpoint = DummyCheckpoint(dtype)
     else:
         checkpoint = StoredCheckpoint(spec.source, fetch_weights(spec, config.download_dir))
-    loader = Loader(Projections(spec, checkpoint, torch.empty(0, dtype=dtype)), kernels, bits, shard)
+    return Projections(spec, checkpoint, torch.empty(0, dtype=dtype))
 
-    vocab = Cut.of(spec.vocab, shard.part(spec.vocab))
-    # The largest matrices go first, while their passing second copy cannot raise the peak.
+
+def load_ends(loader: Loader, rounding: Rounding | None) -> Weights:
+    """All but the layers. These largest matrices go first, while their passing second copy cannot raise the peak."""
+    spec, loader = loader.projections.spec, replace(loader, rounding=rounding, table_rounding=rounding)
+    vocab = Cut.of(spec.vocab, loader.shard.part(spec.vocab))
     embedding = loader.table("model.embed_tokens", vocab, loader.hidden)
     head = embedding if spec.tied_embeddings else loader.matrix([(Projection("lm_head"), vocab)], loader.hidden)
-    layers = tuple(Layer.load(layer, loader) for layer in Progress(spec.layers, desc="Loading layers", unit="layer"))
-    if change := loader.projections.rounding.describe():
-        logger.warning("In %s, %s", spec.source, change)
-    return Weights(embedding, layers, loader.norm(spec.norm, spec.hidden), head)
+    return Weights(embedding, (), loader.norm(spec.norm, spec.hidden), head)
+
+
+def load_layers(loader: Loader) -> Iterator[Layer]:
+    for layer in Progress(loader.projections.spec.layers, desc="Loading layers", unit="layer"):
+        yield Layer.load(layer, loader)
 
 
 def draft_bits(config: SpeculativeConfig, auto: int = 8) -> int | None:

@@ -17,7 +17,8 @@ from engine.model.cache import (
     within,
 )
 from engine.model.decoder import Decoder
-from engine.model.weights import Weights, load_weights, megabytes
+from engine.model.rounding.target import load_target
+from engine.model.weights import Weights, megabytes
 from engine.plan import Plan
 from engine.ranks.rank import Rank
 from engine.worker import gpu_memory
@@ -77,7 +78,7 @@ def _share_machine(plan: Plan, rank: Rank) -> Loaded:
         blocks = count_blocks(fitted, free, shard)
         return fitted, blocks, slots, free - blocks * block_bytes(plan.target, config.block_size, shard)
 
-    weights = load_weights(plan.target, config, rank.kernels, shard=shard)
+    weights = load_target(plan, rank.kernels, rank.group, rank.peers.exchange)
     # The KV cache comes first: the self draft is only worth memory that would otherwise lie idle.
     fitted, blocks, slots, left = fit(_drafts_on_target_cache(plan))
     draft = load_draft(plan, rank, weights, left - _HEADROOM_BYTES)
@@ -89,7 +90,7 @@ def _share_machine(plan: Plan, rank: Rank) -> Loaded:
 
 def _fill_device(plan: Plan, rank: Rank, profiler: MemoryProfiler) -> Loaded:
     available = rank.kernels.platform.free_bytes()
-    weights = load_weights(plan.target, plan.config, rank.kernels, shard=rank.shard)
+    weights = load_target(plan, rank.kernels, rank.group, rank.peers.exchange)
     draft = load_draft(plan, rank, weights, None)
     guessing = draft.start is not None and _drafts_on_target_cache(plan)
     loaded = Loaded(plan, weights, draft, 1, Slots(guessing=guessing), gpu_memory.step_rows(plan))

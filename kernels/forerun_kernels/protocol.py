@@ -29,8 +29,8 @@ class Quantized:
     codes: uint8 [outputs, columns], each below `2 ** bits`.
     scales: float16 [outputs, ceil(columns / group_size)].
     zeros: uint8, shaped like `scales`.
-    order: int32 [columns], the input that each column multiplies, if they differ. It names every input, and names
-        one again for each column of zero weights that fills up a group.
+    order: int32 [columns], the input that each column multiplies, if they differ. It names every input, and may name
+        one again: for a column of zero weights that fills up a group, or for one that refines an earlier column.
     """
 
     codes: Tensor
@@ -59,6 +59,18 @@ class Minifloats:
     row_scales: Tensor
     bits: int  # 8 for E4M3, or 4 for E2M1
     group_size: int  # a multiple of 32 with 8 bits, and 16 or 32 with 4
+
+
+class Columns(NamedTuple):
+    """How `quantize` should lay out and weigh a matrix's columns. The tensors are on the CPU.
+
+    importance: float32 [columns], positive: what a squared error in each column costs.
+    order: int32 [columns]. It names every input once, which must fill whole groups, and then some of them once more.
+        An input's second column holds what the rounding of its first has left over, so it has twice the bits.
+    """
+
+    importance: Tensor
+    order: Tensor | None = None
 
 
 class Matrix(Protocol):
@@ -215,8 +227,11 @@ class Kernels(Protocol[M, C]):
         A back end may round bfloat16 to 16-bit fixed point.
         """
 
-    def quantize(self, matrix: M, bits: int, group_size: int) -> M:
-        """Round an unquantized matrix to a copy in the format of `Quantized`, with the same bias."""
+    def quantize(self, matrix: M, bits: int, group_size: int, columns: Columns | None = None) -> M:
+        """Round a matrix of floats, or of 8-bit codes with no order, to a copy in the format of `Quantized`.
+
+        The bias stays. The result does not depend on the number of threads.
+        """
 
     def group_experts(self, gate_ups: Sequence[M], downs: Sequence[M]) -> object:
         """What `mix_experts` takes. It refers to the matrices, and copies no weights.

@@ -11,7 +11,8 @@ from torch.nn import functional
 from forerun_kernels.protocol import KernelsUnavailable, Rows
 from forerun_kernels.reference import ReferenceKernels
 from forerun_kernels.reference.arithmetic import total
-from forerun_kernels.reference.matrix import dequantize, quantize
+from forerun_kernels.reference.matrix import dequantize
+from forerun_kernels.reference.rounding import quantize
 from forerun_kernels.select import load_kernels
 
 KERNELS = ReferenceKernels()

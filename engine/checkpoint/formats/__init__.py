@@ -8,7 +8,7 @@ from engine.checkpoint.formats import awq, compressed_tensors, dummy, fp8, gptq,
 from engine.checkpoint.formats.settings import Settings, choice
 from engine.checkpoint.formats.stored import StoredMatrix
 from engine.checkpoint.quantized import Codes
-from engine.checkpoint.spec import Quantization
+from engine.checkpoint.spec import ROUNDINGS, Quantization
 from engine.checkpoint.tensors import DummyCheckpoint
 from engine.errors import StartupError
 
@@ -33,21 +33,29 @@ FORMATS: Mapping[str, Format] = MappingProxyType(
 
 
 def parse_quantization(config_json: Settings, flag: str | None) -> Quantization | None:
-    """The checkpoint decides, and `flag`, the value of --quantization, must agree with it."""
+    """The checkpoint decides, and `flag`, the value of --quantization, must agree with it or round it."""
     meant = [method for method, each in FORMATS.items() if flag in (None, method, *each.aliases)]
-    if not meant:
-        raise StartupError(f"--quantization {flag} is not supported; use one of {', '.join(FORMATS)}.")
+    if not meant and flag not in ROUNDINGS:
+        raise StartupError(f"--quantization {flag} is not supported; use one of {', '.join([*ROUNDINGS, *FORMATS])}.")
     stored = next(filter(None, map(config_json.get, QUANTIZATION_KEYS)), None)
     if not stored:
-        if flag is not None:
-            raise StartupError(f"--quantization is {flag}, but the model's config.json has no quantization_config.")
+        if flag is not None and flag not in ROUNDINGS:
+            raise StartupError(
+                f"--quantization is {flag}, but the model's config.json has no quantization_config; "
+                f"{' or '.join(ROUNDINGS)} would round it at load."
+            )
         return None
     if not isinstance(stored, Mapping):
         raise StartupError(f"The model's quantization_config must be an object, not {stored!r}.")
     method = choice(stored, ["quant_method"], list(FORMATS), optional=False)
-    if method not in meant:
+    if meant and method not in meant:
         raise StartupError(f"--quantization is {flag}, but the model is quantized with {method}.")
-    return FORMATS[method].parse(stored)
+    if (quantization := FORMATS[method].parse(stored)) and flag in ROUNDINGS:
+        raise StartupError(
+            f"--quantization {flag} rounds an unquantized model, but this one is quantized already, as {quantization}; "
+            "drop the flag, or serve the original model."
+        )
+    return quantization
 
 
 def read_quantized(matrix: StoredMatrix, quantization: Quantization) -> Codes | None:

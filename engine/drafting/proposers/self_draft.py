@@ -11,8 +11,6 @@ from engine.model.weights import Weights, draft_bits, megabytes
 from engine.plan import DraftSpec, Plan
 from engine.ranks.rank import Rank
 
-_ROUNDING_OVERHEAD = 1.2  # scales and zero points
-
 
 class SelfProposer(ModelProposer):
     """Runs on the target's KV cache. It writes only past what is computed, and verification overwrites that."""
@@ -42,7 +40,7 @@ class SelfLoader:
         bits = draft_bits(config, auto=4)
         if config.method == "auto" and (reason := _why_not(plan, rank, target, bits, spare_bytes)):
             return LoadedDraft(f"no self draft, as {reason}")
-        if bits is None or plan.target.quantization:
+        if bits is None or _is_as_narrow(plan, bits):
             return with_weights(plan, target, "the target itself, as it is (a draft token costs a whole step)")
         weights = target.quantized(rank.kernels, bits)
         return with_weights(plan, weights, f"the self draft (int{bits}, {describe_cost(weights, target)})")
@@ -56,14 +54,21 @@ def with_weights(plan: Plan, weights: Weights, summary: str = "") -> LoadedDraft
     return LoadedDraft(summary, start)
 
 
+def _is_as_narrow(plan: Plan, bits: int | None) -> bool:
+    """Whether the target cannot be rounded any further, to these bits."""
+    if plan.target_bits is None:
+        return plan.target.quantization is not None
+    return bits is None or plan.target_bits <= bits
+
+
 def _why_not(plan: Plan, rank: Rank, target: Weights, bits: int | None, spare_bytes: int | None) -> str | None:
     """Where nobody has asked for it."""
-    if plan.target.quantization:
+    if _is_as_narrow(plan, bits):
         return "the target is quantized already"
     if spare_bytes is None:
         return "on a GPU its memory goes to the KV cache unless the method is self"
     if bits is None:
         return None
-    needed = target.nbytes * bits / (32 if plan.target.dtype == "float32" else 16) * _ROUNDING_OVERHEAD
+    needed = target.quantized_bytes(rank.kernels, bits)
     needed, spare = max(rank.peers.exchange((needed, spare_bytes)), key=lambda each: each[0] - each[1])
     return f"it needs {megabytes(needed)} and {megabytes(max(0, spare))} are to spare" if needed > spare else None

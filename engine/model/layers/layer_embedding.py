@@ -30,7 +30,7 @@ class LayerEmbedding:
         columns = Cut(table.stored_outputs, table.start, table.start + spec.width)
         return cls(
             spec,
-            loader.table(table.name, Cut.of(loader.vocab), columns, exact=True),
+            loader.table(table.name, Cut.of(loader.vocab), columns),
             loader.matrix([(spec.projection, own)], loader.hidden),
             loader.norm(replace(spec.projection_norm, factor=0.5**0.5), spec.width),
             loader.matrix([(spec.gate, own)], loader.hidden),

@@ -21,9 +21,10 @@ from forerun_kernels.cpu.storage import (
     code_format,
     float_format,
     own_order,
+    refining_order,
 )
 from forerun_kernels.host import HostPlatform, usable_cores
-from forerun_kernels.protocol import SILU, Activation, DeltaInputs, Minifloats, Quantized, Routing, Rows, Runs
+from forerun_kernels.protocol import SILU, Activation, Columns, DeltaInputs, Minifloats, Quantized, Routing, Rows, Runs
 from forerun_kernels.sampling import Sampled, SampleRow
 
 
@@ -80,12 +81,16 @@ class CpuKernels:
             handle, nbytes, self.isa, source.outputs, weight.inputs, source.format, source.group_size, order
         )
 
-    def quantize(self, matrix: CpuMatrix, bits: int, group_size: int) -> CpuMatrix:
-        if matrix.quantized:
+    def quantize(self, matrix: CpuMatrix, bits: int, group_size: int, columns: Columns | None = None) -> CpuMatrix:
+        if matrix.quantized and (matrix.format != code_format(8, matrix.group_size) or matrix.order is not None):
             raise ValueError("the matrix is quantized already")
-        codes = code_format(bits, group_size)
-        handle, nbytes = self._native.quantize(self._backend, self._handle(matrix), codes, group_size)
-        return CpuMatrix(handle, nbytes, self.isa, matrix.outputs, matrix.inputs, codes, group_size)
+        codes, order = code_format(bits, group_size), columns and refining_order(columns, matrix.inputs, group_size)
+        width = matrix.inputs if order is None else len(order)
+        importance = optional_floats("importance", columns and columns.importance, width)
+        source = self._handle(matrix), 0 if order is None else order.data_ptr(), importance
+        handle, nbytes = self._native.quantize(self._backend, *source, codes, width, group_size)
+        nbytes += 0 if order is None else order.nbytes
+        return CpuMatrix(handle, nbytes, self.isa, matrix.outputs, matrix.inputs, codes, group_size, order)
 
     def group_experts(self, gate_ups: Sequence[CpuMatrix], downs: Sequence[CpuMatrix]) -> CpuExperts:
         check_experts(gate_ups, downs)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from forerun_kernels.cpu.arguments import address, matrix_shape
-from forerun_kernels.protocol import Minifloats, Quantized
+from forerun_kernels.protocol import Columns, Minifloats, Quantized
 
 # In the order of `Format` in csrc/operations.h.
 _FLOAT_FORMATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -92,6 +92,20 @@ def own_order(weight: Quantized) -> Tensor | None:
     address("order", order, torch.int32, weight.codes.shape[1])
     if order.min() < 0:
         raise ValueError("order names a negative input")
+    return order
+
+
+def refining_order(columns: Columns, inputs: int, group_size: int) -> Tensor | None:
+    """Likewise."""
+    if columns.order is None:
+        return None
+    order = columns.order.clone(memory_format=torch.contiguous_format)
+    address("order", order, torch.int32, order.numel())
+    first, again = order[:inputs].tolist(), order[inputs:].tolist()
+    if sorted(first) != list(range(inputs)) or len(set(again).intersection(first)) < len(again):
+        raise ValueError("order must name every input once, and then only some of them once more")
+    if inputs % group_size:
+        raise ValueError(f"with an order, {inputs} inputs must be whole groups of {group_size}")
     return order
 
 

@@ -9,8 +9,8 @@ from torch.nn.functional import pad
 
 from forerun_kernels.gpu.launching import tiles_over
 from forerun_kernels.gpu.tiles import PART_STEPS, PRODUCT_PROGRAMS, PRODUCTS, STRIP, Format, Tile
-from forerun_kernels.protocol import Minifloats, Quantized
-from forerun_kernels.reference.matrix import quantize
+from forerun_kernels.protocol import Columns, Minifloats, Quantized
+from forerun_kernels.reference.rounding import joined, quantize
 
 _SLAB = 4096  # outputs rounded at a time, a multiple of every tile's; bounds the float32 copies
 
@@ -94,10 +94,11 @@ def pack(weight: Tensor | Quantized | Minifloats, bias: Tensor | None, device: t
     return TiledMatrix(outputs, inputs, weight.bits, codes, bias, scales, weight.group_size, order)
 
 
-def rounded(matrix: TiledMatrix, bits: int, group_size: int) -> TiledMatrix:
-    slabs = [quantize(slab.float(), bits, group_size) for slab in _slabs(matrix)]
-    codes, scales, zeros = (torch.cat([getattr(slab, name) for slab in slabs]) for name in ("codes", "scales", "zeros"))
-    return pack(Quantized(codes, scales, zeros, bits, group_size), matrix.bias, matrix.values.device)
+def rounded(matrix: TiledMatrix, bits: int, group_size: int, columns: Columns | None = None) -> TiledMatrix:
+    if matrix.bits and (matrix.format != 8 or matrix.order is not None):
+        raise ValueError("the matrix is quantized already")
+    slabs = [quantize(slab, bits, group_size, columns) for slab in _slabs(matrix)]
+    return pack(joined(slabs, 0, slabs[0].order), matrix.bias, matrix.values.device)
 
 
 def _pack_minifloats(weight: Minifloats, bias: Tensor, device: torch.device) -> TiledMatrix:
@@ -131,6 +132,12 @@ def _tiled(weight: Tensor, columns: int, depth: int) -> Tensor:
 
 
 def _slabs(matrix: TiledMatrix) -> Iterator[Tensor]:
-    """An unquantized matrix's rows, [up to _SLAB, inputs] at a time."""
-    for index, tiles in enumerate(matrix.values.split(_SLAB // matrix.tile.columns)):
-        yield tiles.transpose(1, 2).flatten(2).flatten(0, 1)[: matrix.outputs - index * _SLAB, : matrix.inputs]
+    """The rows of a matrix of floats or of 8-bit codes, as float32 [up to _SLAB, inputs] at a time."""
+    step = _SLAB // matrix.tile.columns
+    for first in range(0, len(matrix.values), step):
+        slab = matrix.values[first : first + step].transpose(1, 2).flatten(2).flatten(0, 1)[:, : matrix.inputs].float()
+        if matrix.scales is not None:
+            words = matrix.scales[first : first + step].transpose(1, 2).flatten(0, 1)
+            words = words[:, torch.arange(matrix.inputs, device=words.device) // matrix.group_size]
+            slab = (slab - (words >> 16)) * words.short().view(torch.float16)
+        yield slab[: matrix.outputs - first * matrix.tile.columns]

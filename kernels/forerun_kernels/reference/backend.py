@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from forerun_kernels.host import HostPlatform
-from forerun_kernels.protocol import SILU, Activation, Minifloats, Quantized, Routing, Rows
+from forerun_kernels.protocol import SILU, Activation, Columns, Minifloats, Quantized, Routing, Rows
 from forerun_kernels.reference import recurrent
 from forerun_kernels.reference.arithmetic import sigmoid, softmax, tanh, total
-from forerun_kernels.reference.matrix import PlainMatrix, quantize
+from forerun_kernels.reference.matrix import PlainMatrix
+from forerun_kernels.reference.rounding import quantize
 from forerun_kernels.reference.sampler import sample_row
 from forerun_kernels.sampling import Sampled, SampleRow
 
@@ -39,8 +40,8 @@ class ReferenceKernels:
         weight = weight.clone() if isinstance(weight, Tensor) else copy.deepcopy(weight)
         return PlainMatrix(weight, None if bias is None else bias.to(torch.float32, copy=True))
 
-    def quantize(self, matrix: PlainMatrix, bits: int, group_size: int) -> PlainMatrix:
-        return PlainMatrix(quantize(matrix.widened(), bits, group_size), matrix.bias)
+    def quantize(self, matrix: PlainMatrix, bits: int, group_size: int, columns: Columns | None = None) -> PlainMatrix:
+        return PlainMatrix(quantize(matrix.widened(), bits, group_size, columns), matrix.bias)
 
     def group_experts(self, gate_ups: Sequence[PlainMatrix], downs: Sequence[PlainMatrix]) -> object:
         return tuple(zip(gate_ups, downs, strict=True))

@@ -1,14 +1,12 @@
-"""Weight matrices, kept as they were given, and their rounding to a few bits."""
+"""Weight matrices, kept as they were given."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from forerun_kernels.protocol import Minifloats, Quantized
 
-_SMALLEST_SCALE = 2.0**-24  # float16's
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # by the three bits below the sign
 
 
@@ -39,18 +37,6 @@ class PlainMatrix:
     def widened(self) -> Tensor:
         """float32 [outputs, inputs]."""
         return self.weight.float() if isinstance(self.weight, Tensor) else dequantize(self.weight)
-
-
-def quantize(weight: Tensor, bits: int, group_size: int) -> Quantized:
-    """Round float32 [outputs, inputs] to the nearest of `2 ** bits` even steps that span each group and zero."""
-    outputs, inputs = weight.shape
-    largest_code = 2**bits - 1
-    groups = pad(weight, (0, -inputs % group_size)).view(outputs, -1, group_size)
-    low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
-    scales = ((high - low) / largest_code).clamp(min=_SMALLEST_SCALE).half()
-    zeros = (-low / scales).round().clamp(0, largest_code)
-    codes = ((groups / scales[..., None]).round() + zeros[..., None]).clamp(0, largest_code)
-    return Quantized(codes.flatten(1)[:, :inputs].byte(), scales, zeros.byte(), bits, group_size)
 
 
 def dequantize(weight: Quantized | Minifloats) -> Tensor:

@@ -102,6 +102,6 @@ def test_weights_that_do_not_fit_are_a_sentence(rig, monkeypatch):
     def overflow(*arguments, shard):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(loading, "load_weights", overflow)
+    monkeypatch.setattr(loading, "load_target", overflow)
     with pytest.raises(StartupError, match=r"ran out of memory .* 0.07 GiB of its 1.00 GiB .* smaller model"):
         startup.start_worker(planned(rig, kernels="cpu"))

@@ -46,10 +46,11 @@ Reference pack(Items arguments) {
 Reference quantize(Items arguments) {
   Backend& backend = arguments.capsule<Backend>();
   Matrix source, shape;
-  arguments.fill(source, shape.format, shape.group_size);
+  Columns columns;
+  arguments.fill(source, columns.order, columns.importance, shape.format, shape.inputs, shape.group_size);
   return with_bytes(natively(backend, [&] {
-    Owned<Matrix> matrix = backend.new_matrix(shape.format, source.outputs, source.inputs, shape.group_size);
-    backend.kernels.quantize(source, matrix.value, backend.pool);
+    Owned<Matrix> matrix = backend.new_matrix(shape.format, source.outputs, shape.inputs, shape.group_size);
+    backend.kernels.quantize(source, columns, matrix.value, backend.pool);
     return matrix;
   }));
 }

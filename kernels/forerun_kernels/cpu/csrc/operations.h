@@ -42,6 +42,12 @@ struct Unpacked {
   const float* bias;
 };
 
+// For each column of a matrix that is being rounded, its input and what its error costs. Either may be null.
+struct Columns {
+  const int32_t* order;
+  const float* importance;
+};
+
 struct Cache {
   Format format;
   Index blocks, block_size, heads, head_dim;
@@ -230,7 +236,7 @@ static void in_parallel(Threads& threads, Index tasks, const Body& body) {
 struct KernelSet {
   Matrix (*lay_out)(Format, Index outputs, Index inputs, Index group_size);
   void (*pack)(const Unpacked&, const Matrix&, Threads&);
-  void (*quantize)(const Matrix& source, const Matrix& target, Threads&);
+  void (*quantize)(const Matrix& source, const Columns&, const Matrix& target, Threads&);
   Index (*cache_bytes)(const Cache&);
 
   void (*embed)(const Embed&, Threads&);

@@ -17,6 +17,13 @@ struct Grid {
   }
 };
 
+// One group's columns, padded with zeros to whole strips.
+struct Group {
+  Floats* weights;
+  float* importance;
+  Index count;
+};
+
 constexpr float kLeastHalf = 0x1p-24f, kLargestHalf = 65504;
 
 // A grid over `coverage` of the range from low to high, which includes 0.
@@ -26,26 +33,26 @@ Grid spanning(Floats low, Floats high, float top, float coverage) {
   return {scale, nearest(min(max(zero, Floats{}), splat(top))), top};
 }
 
-// Sets the scale to its least-squares fit to the weights' codes. Returns how much of their energy that explains.
-Floats refit(Grid& grid, const Floats* weights, Index count) {
+// Sets the scale to its weighted least-squares fit to the codes. Returns how much of the weights' energy that explains.
+Floats refit(Grid& grid, const Group& group) {
   Floats cross{}, square{};
-  for (Index i = 0; i < count; ++i) {
-    Floats steps = grid.steps(weights[i]);
-    cross = fma(steps, weights[i], cross);
-    square = fma(steps, steps, square);
+  for (Index i = 0; i < group.count; ++i) {
+    Floats steps = grid.steps(group.weights[i]), weighted = steps * group.importance[i];
+    cross = fma(weighted, group.weights[i], cross);
+    square = fma(weighted, steps, square);
   }
   grid.scale = square > 0 ? cross / square : grid.scale;
   return cross * grid.scale;
 }
 
 // With 16 values, clipping the extremes often costs less than the coarser grid that would reach them.
-Grid best_clipped(const Floats* weights, Index count, Floats low, Floats high, float top) {
+Grid best_clipped(const Group& group, Floats low, Floats high, float top) {
   constexpr float kCoverages[] = {1.04f, 1.f, 0.96f, 0.92f, 0.88f, 0.83f};
   Grid best = spanning(low, high, top, 1);
   Floats most{};
   for (float coverage : kCoverages) {
     Grid grid = spanning(low, high, top, coverage);
-    Floats explained = refit(grid, weights, count);
+    Floats explained = refit(grid, group);
     best.scale = explained > most ? grid.scale : best.scale;
     best.zero = explained > most ? grid.zero : best.zero;
     most = max(explained, most);
@@ -54,60 +61,77 @@ Grid best_clipped(const Floats* weights, Index count, Floats low, Floats high, f
 }
 
 template <int Bits>
-Grid choose_grid(const Floats* weights, Index count) {
+Grid choose_grid(const Group& group) {
   constexpr float kTop = Quantized<Bits>::kLargestCode;
   Floats low{}, high{};
-  for (Index i = 0; i < count; ++i) {
-    low = min(weights[i], low);
-    high = max(weights[i], high);
+  for (Index i = 0; i < group.count; ++i) {
+    low = min(group.weights[i], low);
+    high = max(group.weights[i], high);
   }
-  Grid grid = Bits == 4 ? best_clipped(weights, count, low, high, kTop) : spanning(low, high, kTop, 1);
+  Grid grid = Bits == 4 ? best_clipped(group, low, high, kTop) : spanning(low, high, kTop, 1);
   // A small scale is a subnormal float16. Rounded down, by up to half of kLeastHalf, it would clip the extremes.
   grid.scale = widen_half(narrow_half(min(grid.scale + kLeastHalf / 2, splat(kLargestHalf))));
   return grid;
 }
 
+// Leaves in the group what the codes miss.
 template <int Bits>
-void write_group(const Floats* weights, Index count, char* header, typename Quantized<Bits>::Strip strips, int vector) {
+void write_group(const Group& group, char* header, typename Quantized<Bits>::Strip strips, int vector) {
   using W = Quantized<Bits>;
-  const Grid grid = choose_grid<Bits>(weights, count);
+  const Grid grid = choose_grid<Bits>(group);
   save(header + W::scales_start(vector), narrow_half(grid.scale));
   save(header + W::zeros_start(vector), convert<Vector<uint8_t>>(convert<Ints>(grid.zero)));
-  for (int input = 0; input < count; input += W::kWordCodes) {
+  for (int input = 0; input < group.count; input += W::kWordCodes) {
     Words word{};
     FORERUN_UNROLL
     for (int i = 0; i < W::kWordCodes; ++i) {
-      word |= Words(convert<Ints>(grid.steps(weights[input + i]) + grid.zero)) << W::shift(i);
+      Floats steps = grid.steps(group.weights[input + i]);
+      group.weights[input + i] -= steps * grid.scale;
+      word |= Words(convert<Ints>(steps + grid.zero)) << W::shift(i);
     }
     save(strips.at(input / W::kWordCodes, vector), word);
   }
 }
 
-template <class W, int Bits>
-void quantize_panel(const Panel<W>& source, const Panel<Quantized<Bits>>& target, Floats* weights) {
-  for (Index group = 0; group < target.groups(); ++group) {
-    Index first = group * target.group_strips;
-    Index strips = min(target.group_strips, target.strips - first);
-    for (int vector = 0; vector < kPanelVectors; ++vector) {
-      for (Index strip = 0; strip < strips; ++strip) {
-        const char* header = source.header((first + strip) / source.group_strips);
-        typename W::Strip steps = source.strip(first + strip);
-        FORERUN_UNROLL
-        for (int input = 0; input < kStrip; ++input)
-          weights[strip * kStrip + input] = W::weights(header, steps, input, vector);
-      }
-      write_group<Bits>(weights, strips * kStrip, target.header(group), target.strip(first), vector);
-    }
+template <class W>
+void read_vector(const Panel<W>& source, int vector, Floats* weights) {
+  for (Index strip = 0; strip < source.strips; ++strip) {
+    const char* header = source.header(strip / source.group_strips);
+    typename W::Strip steps = source.strip(strip);
+    FORERUN_UNROLL
+    for (int input = 0; input < kStrip; ++input) *weights++ = W::weights(header, steps, input, vector);
   }
 }
 
-void quantize(const Matrix& source, const Matrix& target, Threads& threads) {
-  threads.reserve_own_scratch(round_up(source.inputs, kStrip) * sizeof(Floats));
-  with_dense_format(source.format, [&]<class W>(W) {
+// `left` holds, for each input, what no column has expressed yet.
+template <int Bits>
+void write_vector(Floats* left, const Columns& columns, const Matrix& matrix, Index index, int vector, Group group) {
+  Panel<Quantized<Bits>> target(matrix, index);
+  for (Index first = 0; first < matrix.inputs; first += matrix.group_size) {
+    Index used = min(matrix.group_size, matrix.inputs - first);
+    auto source = [&](Index i) -> Floats& { return left[columns.order ? columns.order[first + i] : first + i]; };
+    group.count = round_up(used, kStrip);
+    for (Index i = 0; i < group.count; ++i) {
+      group.weights[i] = i < used ? source(i) : Floats{};
+      group.importance[i] = i < used && columns.importance ? columns.importance[first + i] : 1;
+    }
+    write_group<Bits>(group, target.header(first / matrix.group_size), target.strip(first / kStrip), vector);
+    for (Index i = 0; columns.order && i < used; ++i) source(i) = group.weights[i];
+  }
+}
+
+void quantize(const Matrix& source, const Columns& columns, const Matrix& target, Threads& threads) {
+  Index width = round_up(target.inputs, kStrip);  // which neither the source nor a group exceeds
+  threads.reserve_own_scratch(width * (2 * sizeof(Floats) + sizeof(float)));
+  auto write = target.format == Format::int8 ? write_vector<8> : write_vector<4>;
+  with_table_format(source.format, [&]<class W>(W) {
     in_parallel(threads, source.panels, [&](Index panel, int thread) {
-      auto* weights = reinterpret_cast<Floats*>(threads.own_scratch(thread));
-      if (target.format == Format::int8) return quantize_panel<W, 8>({source, panel}, {target, panel}, weights);
-      quantize_panel<W, 4>({source, panel}, {target, panel}, weights);
+      auto* left = reinterpret_cast<Floats*>(threads.own_scratch(thread));
+      Group group{left + width, reinterpret_cast<float*>(left + 2 * width), 0};
+      for (int vector = 0; vector < kPanelVectors; ++vector) {
+        read_vector<W>({source, panel}, vector, left);
+        write(left, columns, target, panel, vector, group);
+      }
     });
   });
   memcpy(bias_of(target, 0), bias_of(source, 0), source.outputs * sizeof(float));

@@ -1,0 +1,1 @@
+"""Rounding the target at load, as --quantization asks."""
