@@ -15,7 +15,7 @@ from engine.errors import StartupError
 from engine.model.shard import Shard
 from forerun_kernels.protocol import Kernels, Matrix, Minifloats, Quantized
 
-GROUP_SIZES: Mapping[int, int] = MappingProxyType({8: 64, 4: 32})
+GROUP_SIZES: Mapping[int, int] = MappingProxyType({8: 128, 4: 32})
 """Inputs that share a scale, by bits a weight, where nothing is known of those inputs."""
 
 Rounding = Callable[[Matrix], Matrix]

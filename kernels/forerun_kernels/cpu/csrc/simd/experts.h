@@ -45,7 +45,7 @@ struct Product {
 
 Product product_for(const Matrix& shape) {
   Product product;
-  with_format(shape.format, [&](auto format) { product = {format, shape}; });
+  with_product(shape, [&](auto format) { product = {format, shape}; });
   return product;
 }
 

@@ -4,6 +4,7 @@
 
 #include "minifloats.h"
 #include "rowwise.h"
+#include "wide_groups.h"
 
 namespace forerun {
 namespace {
@@ -19,6 +20,37 @@ constexpr Index kCrossingBytes = 2 << 10;
 // Beside planes the headers are too slow a stream for the hardware to follow.
 constexpr Index kHeaderPrefetchBytes = 512;
 
+// Walks through a stretch, and finds each group's header beside the weights or among them.
+template <class W>
+struct Cursor {
+  const char *header = nullptr, *next_header;
+  typename W::Strip weights;
+  Index left_in_group = 0;
+
+  FORERUN_INLINE explicit Cursor(const Stretch<W>& stretch) : next_header(stretch.header), weights(stretch.weights) {
+    if (!kPlanar) weights.data -= W::kHeaderBytes;
+  }
+
+  FORERUN_INLINE void find_header(Index group_strips, Prefetcher& ahead) {
+    if (W::kHeaderBytes == 0 || left_in_group != 0) return;
+    if constexpr (kPlanar) {
+      prefetch<W::kHeaderBytes>(uintptr_t(next_header) + kHeaderPrefetchBytes);
+      header = next_header;
+      next_header += W::kHeaderBytes;
+    } else {
+      ahead.after_reading<W::kHeaderBytes>();
+      header = weights.data;
+      weights.data += W::kHeaderBytes;
+    }
+    left_in_group = group_strips;
+  }
+
+  FORERUN_INLINE void advance() {
+    weights.skip(W::kInputStrips * W::kStripSteps);
+    left_in_group -= W::kInputStrips;
+  }
+};
+
 template <class W, int R>
 __attribute__((noinline)) void multiply_tile(const Stretch<W>& stretch, Index row, Floats (*saved)[kPanelVectors],
                                              Prefetcher& prefetcher) {
@@ -29,27 +61,12 @@ __attribute__((noinline)) void multiply_tile(const Stretch<W>& stretch, Index ro
     for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = stretch.first ? Floats{} : saved[r][v];
   }
   Prefetcher ahead = prefetcher;
-  const char *header = nullptr, *next_header = stretch.header;
-  typename W::Strip weights = stretch.weights;
-  if (!kPlanar) weights.data -= W::kHeaderBytes;
+  Cursor<W> at(stretch);
   const typename W::Input* inputs = stretch.inputs + row;
-  for (Index left = stretch.strips, left_in_group = 0; left > 0; --left, --left_in_group) {
-    if (W::kHeaderBytes > 0 && left_in_group == 0) {
-      if constexpr (kPlanar) {
-        prefetch<1>(uintptr_t(next_header) + kHeaderPrefetchBytes);
-        header = next_header;
-        next_header += W::kHeaderBytes;
-      } else {
-        ahead.after_reading<W::kHeaderBytes>();
-        header = weights.data;
-        weights.data += W::kHeaderBytes;
-      }
-      left_in_group = stretch.group_strips;
-    }
+  for (Index left = stretch.strips; left > 0; --left, at.advance(), inputs += stretch.rows) {
+    at.find_header(stretch.group_strips, ahead);
     if (2 * R > W::kTileRows) prefetch<R * sizeof *inputs>(uintptr_t(inputs + R));
-    W::template multiply<R>(header, weights, inputs, sums, ahead);
-    weights.skip(W::kStripSteps);
-    inputs += stretch.rows;
+    W::template multiply<R>(at.header, at.weights, inputs, sums, ahead);
   }
   prefetcher = ahead;
   FORERUN_UNROLL
@@ -59,22 +76,18 @@ __attribute__((noinline)) void multiply_tile(const Stretch<W>& stretch, Index ro
   }
 }
 
-// For a format that multiplies a whole group at once.
+// For a format that multiplies several strips at once.
 template <class W, int R>
 requires(W::kInputStrips > 1)
     __attribute__((noinline)) void multiply_tile(const Stretch<W>& stretch, Index row, Floats (*saved)[kPanelVectors],
                                                  Prefetcher& prefetcher) {
   if (stretch.first) memset(saved, 0, sizeof(Sums<R>));
   Prefetcher ahead = prefetcher;
-  const char* header = stretch.header;
-  typename W::Strip weights = stretch.weights;
+  Cursor<W> at(stretch);
   const typename W::Input* inputs = stretch.inputs + row;
-  for (Index left = stretch.strips; left > 0; left -= W::kInputStrips) {
-    prefetch<1>(uintptr_t(header) + kHeaderPrefetchBytes);
-    W::template multiply_group<R>(header, weights, min<Index>(left, W::kInputStrips), inputs, saved, ahead);
-    header += W::kHeaderBytes;
-    weights.skip(W::kInputStrips * W::kStripSteps);
-    inputs += stretch.rows;
+  for (Index left = stretch.strips; left > 0; left -= W::kInputStrips, at.advance(), inputs += stretch.rows) {
+    at.find_header(stretch.group_strips, ahead);
+    W::template multiply_group<R>(at.header, at.weights, min<Index>(left, W::kInputStrips), inputs, saved, ahead);
   }
   prefetcher = ahead;
 }
@@ -186,8 +199,13 @@ void prepare_row(const float* x, Index width, typename W::Input* inputs, Index s
   constexpr int kVectors = W::kInputStrips * kStripVectors;
   for (Index column = 0; column < width; column += kVectors * kLanes, inputs += stride) {
     Floats part[kVectors];
-    FORERUN_UNROLL
-    for (int v = 0; v < kVectors; ++v) part[v] = load(x + column + v * kLanes, width - column - v * kLanes);
+    if (width - column >= kVectors * kLanes) {
+      FORERUN_UNROLL
+      for (int v = 0; v < kVectors; ++v) part[v] = load(x + column + v * kLanes);
+    } else {
+      memset(part, 0, sizeof part);
+      memcpy(part, x + column, (width - column) * sizeof(float));
+    }
     W::prepare(part, *inputs);
   }
 }
@@ -226,8 +244,13 @@ void linear_in(const Linear& op, Threads& threads) {
   });
 }
 
+template <class Visit>
+void with_product(const Matrix& matrix, Visit visit) {
+  if (!with_wide_format(matrix, visit)) with_format(matrix.format, visit);
+}
+
 void linear(const Linear& op, Threads& threads) {
-  if (op.x.rows > 0) with_format(op.matrix.format, [&]<class W>(W) { linear_in<W>(op, threads); });
+  if (op.x.rows > 0) with_product(op.matrix, [&]<class W>(W) { linear_in<W>(op, threads); });
 }
 
 }  // namespace

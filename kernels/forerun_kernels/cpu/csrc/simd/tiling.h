@@ -55,6 +55,8 @@ class Prefetcher {
     return moved;
   }
 
+  Prefetcher shifted(Index bytes) const { return at(reinterpret_cast<const void*>(next_ + bytes)); }
+
   // `Bytes` in each of some planes, which lie `plane_bytes` apart.
   template <int Bytes, int Planes = 1>
   FORERUN_INLINE void after_reading(Index plane_bytes = 0) {
