@@ -144,7 +144,7 @@ def test_an_index_out_of_range_is_named(message):
 @pytest.mark.skipif(len(CPU_NAMES) == 1, reason="this processor runs only the portable kernels")
 def test_a_matrix_packed_for_another_instruction_set_is_refused():
     with pytest.raises(ValueError, match="laid out for"):
-        back_end("portable").linear(zeros(1, 8), matrix, zeros(1, 6))
+        back_end(CPU_NAMES[-1]).linear(zeros(1, 8), matrix, zeros(1, 6))
 
 
 def test_an_empty_batch_does_nothing():

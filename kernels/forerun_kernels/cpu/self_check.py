@@ -1,4 +1,4 @@
-"""A few milliseconds' proof that an instruction set works on this processor, before it serves.
+"""A quick check that an instruction set works on this processor, before it serves.
 
 The shapes are odd and just large enough to reach each kernel's paths: one row and many, whole tiles and partial ones.
 """
@@ -16,7 +16,7 @@ from forerun_kernels.protocol import SILU, Kernels, Minifloats, Quantized, Routi
 _ROWS, _OUTPUTS, _INPUTS = 35, 34, 280
 _CONTEXT, _HEAD_DIM, _BLOCK_SIZE = 272, 32, 16
 _PARTS = slice(_ROWS - 1, _ROWS), slice(1, 4), slice(4, 11)
-# Of a row's length. Rounding inputs to 8 bits costs a fifth of this, and a misplaced lane or strip many times as much.
+# Of a row's length. Rounding inputs to 8 bits costs a sixth of this, and a misplaced lane or strip many times as much.
 _TOLERANCE = 0.05
 
 Run = Callable[[slice], Tensor]

@@ -252,9 +252,8 @@ class TiledAttentionTask {
       const Floats* sums = at_.outputs[query * parts_ + part];
       // Adding zero drops a zero's sign, which masked positions can change.
       Floats even = sums[0] * (1 / total) + 0.f, odd = sums[1] * (1 / total) + 0.f;
-      save(out, __builtin_shufflevector(even, odd, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23));
-      save(out + kLanes,
-           __builtin_shufflevector(even, odd, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31));
+      using Pairs = Vector<uint64_t>;
+      save(out, convert<Pairs>(Words(even)) | convert<Pairs>(Words(odd)) << 32);
       spoiled += (even - even) + (odd - odd);
     }
     return spoiled;
