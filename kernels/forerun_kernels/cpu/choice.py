@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 from forerun_kernels.cpu.self_check import CheckFailed, check_kernels
@@ -26,7 +27,7 @@ def choose_instruction_set(supported: Sequence[str], start: Start) -> str:
         if fault := _fault_of(named, start):
             raise KernelsUnavailable(f"{VARIABLE} names the {named} kernels, which cannot be used here: {fault}.")
         return named
-    for isa, following in zip(supported[: supported.index(_PORTABLE)], supported[1:], strict=False):
+    for isa, following in pairwise(supported[: supported.index(_PORTABLE) + 1]):
         if not (fault := _fault_of(isa, start)):
             return isa
         logger.warning("The %s kernels cannot be used here: %s. Falling back to %s.", isa, fault, following)
