@@ -55,6 +55,7 @@ def run(
         return 130
     finally:
         servers.keep_only(())
+    report.add_bandwidth()
     conclude(report)
     report.save()
     report.draw()
@@ -65,20 +66,22 @@ def run(
 
 async def _run_rows(rows: Sequence[Row], servers: Servers, report: Report, every_rival: bool) -> None:
     for index, row in enumerate(rows):
-        servers.keep_only({lane.server for later in rows[index:] for lane in later.lanes})
         results, lanes = Results(row), row.lanes
         report.results.append(results)
+        # Rivals are too many to stay in memory, so one lives only while it is in the running.
+        lasting = {lane.server for later in rows[index + 1 :] for lane in later.lanes if not later.is_rival(lane)}
         for number, wave in enumerate(row.waves):
             for lane in reversed(lanes) if number % 2 else lanes:
+                servers.keep_only(lasting | {each.server for each in lanes})
                 run = await _take_turn(servers, lane, wave)
                 results.runs[lane.name].append(run)
-                report.bandwidths.append(machine.read_bandwidth())
+                results.bandwidths[lane.name].append(machine.read_bandwidth())
                 report.save()
                 outcome = run.errors[0] if run.errors else f"{row.figure.of(run) or 0:.1f} in {run.seconds:.1f} s"
                 print(f"{row.title}, wave {number + 1}, {lane.name}: {outcome}", file=sys.stderr)
-            if number == 0 and not every_rival:
-                outpaced = results.outpaced()
-                lanes = [lane for lane in lanes if lane not in outpaced]
+                if number == 0 and not every_rival:
+                    outpaced = results.outpaced()
+                    lanes = [each for each in lanes if each not in outpaced]
 
 
 async def _take_turn(servers: Servers, lane: Lane, wave: Sequence[Episode]) -> Run:

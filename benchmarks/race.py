@@ -1,24 +1,21 @@
 """Races forerun against its own plain decoding and against llama.cpp, through HTTP."""
 
 import argparse
-import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
 
-from benchmarks import contest, machine
+from benchmarks import contest, machine, peers
 from benchmarks.report import Report
 from benchmarks.rows import DECODING, PROMPTS, STREAMS, THROUGHPUT, Goal, Lane, Prompts, Row
-from benchmarks.servers import Setting, forerun
+from benchmarks.servers import forerun
 from deployments.cli.bench.comparison import SPECULATION_OFF
 from engine.config import Config
 from engine.resolve import resolve
 
 # In this order, no more than two of forerun's servers are ever in memory.
 ROWS = ("plain", "chat", "sampled", "edit", "json", "prompts", "four", "streams", "grammar")
-PEERS = ("plain", "lookup", "draft", "chained")
 PLAIN_ROW = "plain decoding"
 SHORT_TURNS = 5  # times the waves, with shorter answers, where the ratio is close to 1 and the noise matters more
 PLAIN = "forerun, speculation off"
@@ -28,55 +25,11 @@ def parse_arguments(words: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     contest.add_arguments(parser, ROWS)
     contest.add_out(parser, "build/race")
-    add = parser.add_argument
-    add("--llama-server", type=Path, help="llama.cpp's server, built for this processor.")
-    add("--gguf", type=Path, help="The target's weights, in the dtype that forerun serves.")
-    add("--draft-gguf", type=Path, help="The draft model's weights.")
-    add(
-        "--peers",
-        nargs="*",
-        choices=PEERS,
-        default=PEERS,
-        help="llama.cpp's settings, beside plain. None leaves it out.",
-    )
-    add("--every-peer", action="store_true", help="Keep timing settings that are far behind after the first wave.")
-    add("--llama-flags", default="", help="More flags for every setting.")
-    add(
-        "--llama-lookup-flags", default="--spec-ngram-simple-size-n 5 --spec-ngram-simple-size-m 24", help="For lookup."
-    )
-    draft_flags = "--spec-draft-n-max 8 --spec-draft-p-min 0.5 --spec-draft-sampling probabilistic"
-    add("--llama-draft-flags", default=draft_flags, help="For the draft model.")
+    peers.add_arguments(parser)
+    parser.add_argument("--gguf", type=Path, help="The target's weights, in the dtype that forerun serves.")
     arguments = parser.parse_args(words)
-    needed = ["llama_server", "gguf"] if arguments.peers else []
-    needed += ["draft_gguf"] if {"draft", "chained"} & set(arguments.peers) else []
-    for name in needed:
-        path = getattr(arguments, name)
-        if path is None or not path.is_file():
-            parser.error(f"--{name.replace('_', '-')} must name a file, for the peers {', '.join(arguments.peers)}")
+    peers.check_files(parser, arguments, [arguments.gguf])
     return arguments
-
-
-def _peers(arguments: argparse.Namespace, slots: int) -> list[Lane]:
-    """llama.cpp in each setting that was asked for. Its plain decoding is always the first."""
-    lookup = shlex.split(arguments.llama_lookup_flags)
-    draft = ["--spec-draft-model", str(arguments.draft_gguf), *shlex.split(arguments.llama_draft_flags)]
-    speculation = {
-        "plain": [],
-        "lookup": ["--spec-type", "ngram-simple", *lookup],
-        "draft": ["--spec-type", "draft-simple", *draft],
-        "chained": ["--spec-type", "ngram-simple,draft-simple", *lookup, *draft],
-    }
-    lanes = []
-    for name in dict.fromkeys(["plain", *arguments.peers] if arguments.peers else []):
-        command = (
-            *(str(arguments.llama_server.absolute()), "--model", str(arguments.gguf), "--offline"),
-            *("--threads", str(machine.cores()), "--parallel", str(slots), "--kv-unified", "--ctx-size", "3072"),
-            *("--no-cache-prompt", "--cache-ram", "0"),  # what a fresh salt does for forerun
-            *speculation[name],
-            *shlex.split(arguments.llama_flags),
-        )
-        lanes.append(Lane(f"llama.cpp, {name}", Setting(f"llama-{name}-{slots}", command)))
-    return lanes
 
 
 class Race:
@@ -94,8 +47,8 @@ class Race:
             "forerun, grammar and lookup", forerun("forerun-ngram", model, "--speculative-model", "ngram")
         )
         self._plain = Lane(PLAIN, self._default.server, SPECULATION_OFF)
-        self._peers = _peers(arguments, slots=1)
-        self._batch_peers = _peers(arguments, STREAMS)
+        self._peers = peers.llama_cpp(arguments, arguments.gguf, slots=1)
+        self._batch_peers = peers.llama_cpp(arguments, arguments.gguf, STREAMS)
 
     def plain(self) -> Row:
         waves = self._short_turns.of("chat", max_tokens=self._tokens // 4, ignore_eos=True)
@@ -161,14 +114,8 @@ def make_rows(arguments: argparse.Namespace) -> list[Row]:
 
 
 def _add_bandwidth(report: Report, model: str, weights: Path | None) -> None:
-    least, bandwidth, most = (figure(report.bandwidths) for figure in (min, median, max))
-    report.facts["memory bandwidth"] = f"{bandwidth / 1e9:.1f} GB/s (from {least / 1e9:.0f} to {most / 1e9:.0f})"
-    plain = next((results.standings() for results in report.results if results.row.title == PLAIN_ROW), {})
-    if weights and weights.is_file() and PLAIN in plain and not resolve(Config(model)).has_experts:
-        streamed = plain[PLAIN].speed * weights.stat().st_size
-        report.facts["plain decoding reads"] = (
-            f"{streamed / 1e9:.1f} GB/s, {streamed / bandwidth:.0%} of that (goal: 75%)"
-        )
+    if weights and weights.is_file() and not resolve(Config(model)).has_experts:
+        report.add_streaming(PLAIN_ROW, PLAIN, weights.stat().st_size)
 
 
 def main() -> int:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from statistics import median
 
 from benchmarks.results import Results, Verdict
 from benchmarks.servers import Footprint
@@ -17,7 +18,24 @@ class Report:
     footprints: Mapping[str, Footprint]
     facts: dict[str, str]
     results: list[Results] = field(default_factory=list)
-    bandwidths: list[float] = field(default_factory=list)  # a reading after each turn
+
+    def add_bandwidth(self) -> None:
+        readings = [each / 1e9 for results in self.results for own in results.bandwidths.values() for each in own]
+        if readings:
+            self.facts["memory bandwidth"] = (
+                f"{median(readings):.1f} GB/s (from {min(readings):.0f} to {max(readings):.0f})"
+            )
+
+    def add_streaming(self, title: str, lane: str, weight_bytes: float) -> None:
+        """How near a lane's plain decoding comes to the bandwidth, as it was read after each of its own turns."""
+        for results in self.results:
+            if results.row.title == title and lane in results.standings():
+                turns = zip(map(results.row.figure.of, results.runs[lane]), results.bandwidths[lane], strict=True)
+                shares = [speed * weight_bytes / bandwidth for speed, bandwidth in turns if speed]
+                self.facts[f"{title} reads"] = (
+                    f"{weight_bytes / 1e6:,.0f} MB a token, at {median(shares):.0%} of the bandwidth "
+                    f"(from {min(shares):.0%} to {max(shares):.0%}; goal: 85%)"
+                )
 
     def save(self) -> None:
         rows = [
@@ -48,7 +66,7 @@ class Report:
             f"# {self.title}",
             "\n".join(f"- {name}: {fact}" for name, fact in self.facts.items()),
             _table(
-                ["row", "lane", "against", "ratio", "goal", "end to end", "same answers"],
+                ["row", "lane", "against", "ratio", "by wave", "goal", "end to end", "same answers"],
                 ([row.row.title, *_verdict_cells(verdict)] for row in self.results for verdict in row.verdicts()),
             ),
             _table(
@@ -81,7 +99,8 @@ class Report:
 def _verdict_cells(verdict: Verdict) -> list[str]:
     goal = f"{verdict.goal}×, {'met' if verdict.ratio >= verdict.goal else 'missed'}"
     identical = {True: "yes", False: "NO", None: ""}[verdict.identical]
-    return [verdict.lane, verdict.against, f"{verdict.ratio:.2f}×", goal, f"{verdict.end_to_end_ratio:.2f}×", identical]
+    ratio = f"{verdict.ratio:.2f}×", "{:.2f} to {:.2f}".format(*verdict.spread)
+    return [verdict.lane, verdict.against, *ratio, goal, f"{verdict.end_to_end_ratio:.2f}×", identical]
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -7,8 +7,9 @@ from benchmarks.rows import Goal, Lane, Row
 from deployments.cli.bench.summary import Acceptance, compare
 from deployments.cli.bench.traffic import Run
 
-# After the first wave, a rival slower than this share of the fastest rival runs no more.
+# After its first wave, a rival runs no more if it is slower than this share of the fastest, or not among so many.
 OUTPACED = 0.7
+KEPT_RIVALS = 2
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Verdict:
     lane: str
     against: str
     ratio: float
+    spread: tuple[float, float]  # the least and the greatest ratio of one wave
     end_to_end_ratio: float
     goal: float
     identical: bool | None
@@ -36,6 +38,7 @@ class Results:
     def __init__(self, row: Row) -> None:
         self.row = row
         self.runs: dict[str, list[Run]] = {lane.name: [] for lane in row.lanes}
+        self.bandwidths: dict[str, list[float]] = {lane.name: [] for lane in row.lanes}  # read after each run
 
     @property
     def errors(self) -> list[str]:
@@ -57,11 +60,9 @@ class Results:
         standings = self.standings()
         rivals = {lane.name for goal in self.row.goals if len(goal.against) > 1 for lane in goal.against}
         speeds = {name: standing.speed for name, standing in standings.items() if name in rivals}
-        return [
-            lane
-            for lane in self.row.lanes
-            if lane.name in speeds and self.row.is_rival(lane) and speeds[lane.name] < OUTPACED * max(speeds.values())
-        ]
+        leaders = sorted(speeds, key=speeds.__getitem__)[-KEPT_RIVALS:]
+        behind = {name for name in speeds if name not in leaders or speeds[name] < OUTPACED * speeds[leaders[-1]]}
+        return [lane for lane in self.row.lanes if lane.name in behind and self.row.is_rival(lane)]
 
     def verdicts(self) -> list[Verdict]:
         standings = self.standings()
@@ -79,10 +80,15 @@ class Results:
             return None
         best = max(level, key=lambda name: standings[name].speed)
         gain = compare(self._joined(goal.lane.name), self._joined(best)) if goal.exact else None
+        speeds = (map(self.row.figure.of, self.runs[name]) for name in (goal.lane.name, best))
+        ratios = [own / other for own, other in zip(*speeds, strict=True) if own and other]
+        if not ratios:
+            return None
         return Verdict(
             lane=goal.lane.name,
             against=best,
             ratio=ours.speed / standings[best].speed,
+            spread=(min(ratios), max(ratios)),
             end_to_end_ratio=standings[best].seconds / ours.seconds,
             goal=goal.ratio,
             identical=gain.identical == gain.compared if gain else None,

@@ -23,13 +23,13 @@ from deployments.cli.processes import end
 START_SECONDS = 600
 STOP_SECONDS = 30
 BREATH_SECONDS = 0.3
-SETTLE_SECONDS = 5  # for what a server does in the background once it is ready
 
 
 @dataclass(frozen=True)
 class Setting:
     name: str
     command: tuple[str, ...]  # must take --host and --port
+    settle_seconds: float = 5  # for what it does in the background once it is ready
 
     @property
     def serve_arguments(self) -> tuple[str, ...]:
@@ -126,7 +126,7 @@ class Servers:
     async def _start(self, setting: Setting) -> Server:
         server = self._alive[setting] = Server(setting, self._logs / f"{setting.name}.log")
         self.footprints[setting.name] = Footprint(await server.wait_until_ready())
-        await asyncio.sleep(SETTLE_SECONDS)
+        await asyncio.sleep(setting.settle_seconds)
         async with connect(server.url) as client:
             await play(client, [WARM_UP], Pace())
         return server

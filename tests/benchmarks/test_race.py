@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from benchmarks import contest, lockstep, race, worst_cases
+from benchmarks import contest, lockstep, race, sizes, worst_cases
 from benchmarks.results import Results
 from benchmarks.rows import THROUGHPUT, Goal, Lane, Prompts, Row
 from benchmarks.servers import Servers, Setting, forerun
@@ -79,7 +79,8 @@ def test_the_fastest_rival_that_ran_every_wave_is_the_one_to_beat():
     assert results.outpaced() == [slow]
     record(ours=30, plain=10, quick=20)
     record(ours=20, plain=10, quick=10)
-    assert [(verdict.against, verdict.ratio) for verdict in results.verdicts()] == [("quick", 1.5), ("plain", 3)]
+    verdicts = [(verdict.against, verdict.ratio, verdict.spread) for verdict in results.verdicts()]
+    assert verdicts == [("quick", 1.5, (1.5, 2)), ("plain", 3, (2, 6))]
 
 
 def test_the_last_prompts_are_used_unless_others_are_asked_for():
@@ -105,7 +106,8 @@ def test_every_row_can_be_made_and_its_lanes_differ_in_name(tmp_path):
     rows += worst_cases.make_rows(
         worst_cases.parse_arguments(["--context", "100", "--draft-model", tiny]), tmp_path / "draft"
     )
-    assert len(rows) == len(race.ROWS) + len(worst_cases.ROWS)
+    rows += sizes.make_rows(sizes.parse_arguments([*files, "--vllm-python", __file__]))
+    assert len(rows) == len(race.ROWS) + len(worst_cases.ROWS) + 3 * len(sizes.ROWS)
     for row in rows:
         assert all(lane in row.lanes for goal in row.goals for lane in (goal.lane, *goal.against))
 

@@ -46,14 +46,14 @@ def test_linear_is_the_product_plus_the_bias(kernels, form, rows, outputs, input
 def test_linear_is_exact_for_inputs_that_need_no_rounding(kernels, form):
     skip_fixed_point(kernels, form)
     weight, values = random_weight(37, 700, form)
-    x = torch.randint(-127, 128, (15, 700)).float()
+    x = torch.randint(-99, 100, (15, 700)).float()
     x[:, ::16] = 127
     torch.testing.assert_close(
         linear(kernels, x, kernels.pack(weight)).double(), x.double() @ values.T, rtol=0, atol=1e-3
     )
 
 
-@pytest.mark.parametrize("form", [(8, 128), (4, 32)], ids=str)
+@pytest.mark.parametrize("form", [(8, 128), (8, 384), (4, 32), (4, 256)], ids=str)
 @pytest.mark.parametrize("inputs", [2, 55, 700])
 def test_each_column_multiplies_the_input_that_the_order_names(kernels, form, inputs):
     weight, values = ordered_weight(37, inputs, form)
@@ -64,12 +64,13 @@ def test_each_column_multiplies_the_input_that_the_order_names(kernels, form, in
 
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("largest_code", [False, True])
-def test_extreme_codes_and_inputs_do_not_saturate(kernels, bits, largest_code):
+@pytest.mark.parametrize("pattern", [(1, 1, 1, 1), (1, 1, 0, 0), (0, 0, 1, 1), (1, 1, -1, -1), (1, 0, 0, 1)], ids=str)
+def test_extreme_codes_and_inputs_do_not_saturate(kernels, bits, largest_code, pattern):
     code, zero = (2**bits - 1, 0) if largest_code else (0, 2**bits - 1)
     codes, zeros = torch.full((3, 128), code, dtype=torch.uint8), torch.full((3, 1), zero, dtype=torch.uint8)
     matrix = kernels.pack(Quantized(codes, torch.ones(3, 1).half(), zeros, bits, 128))
-    x = torch.tensor([[127.0], [-127.0]]).repeat(1, 128)
-    torch.testing.assert_close(linear(kernels, x, matrix), x[:, :3] * 128 * (code - zero))
+    x = torch.tensor([[127.0], [-127.0]]) * torch.tensor(pattern).repeat(32)
+    torch.testing.assert_close(linear(kernels, x, matrix), x.sum(1, keepdim=True).expand(2, 3) * (code - zero))
 
 
 def test_an_outlier_coarsens_only_the_inputs_near_it(kernels):

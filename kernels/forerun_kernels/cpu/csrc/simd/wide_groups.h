@@ -29,7 +29,8 @@ struct NibbleInputs {
     for (Floats part : x) sizes = max(magnitude(part), sizes), masses += magnitude(part);
     Ints in_lower = (lane_numbers() & 2) == 0;
     float mass = kHasVnni ? 0 : max(sum_of(in_lower ? masses : 0), sum_of(in_lower ? 0 : masses));
-    scale = max(max(max_of(sizes), 1e-30f) / 127, mass / kMostMass);
+    float largest = max(max_of(sizes), 1e-30f), share = mass / largest;
+    scale = largest / (share * 127 > kMostMass ? __builtin_floorf(kMostMass / share) : 127);
     Floats factor = splat(1 / scale), rounded[kStripVectors];
     for (int strip = 0; strip < kWideStrips; ++strip) {
       FORERUN_UNROLL
@@ -65,7 +66,7 @@ struct ShortInputs {
   FORERUN_INLINE void round(const WideGroup& x) {
     Floats sizes{}, sums{};
     for (Floats part : x) sizes = max(magnitude(part), sizes);
-    scale = max(max_of(sizes), 1e-30f) / 32760;
+    scale = max(max_of(sizes), 1e-30f) / (127 * 258);  // so that what 8 bits hold exactly stays exact
     Floats factor = splat(1 / scale);
     for (int v = 0; v < kWideGroup / kLanes; v += 2) {
       Floats first = nearest(x[v] * factor), second = nearest(x[v + 1] * factor);
