@@ -12,12 +12,14 @@ from statistics import median
 import torch
 
 from benchmarks import machine
+from engine.checkpoint.layers import Attention
 from engine.config import Config, SpeculativeConfig
 from engine.drafting.interface import LoadedDraft
 from engine.drafting.proposers import model, self_draft
 from engine.drafting.proposers.lookup import LookupProposer
-from engine.model.cache import KVCache
+from engine.model.cache import KVCache, block_bytes
 from engine.model.decoder import Decoder, Span
+from engine.model.rounding.target import load_target
 from engine.model.weights import Weights, load_weights
 from engine.plan import Plan
 from engine.protocol import Request, Sampling, Stopping
@@ -26,11 +28,14 @@ from engine.resolve import resolve
 from engine.vocabulary import Vocabulary
 from engine.worker.generation import Generation, Language
 from forerun_kernels.cpu import CpuKernels
+from forerun_kernels.protocol import Rows
 from forerun_kernels.sampling import SampleRow, SampleRule
 
 CONTEXT = 200
+LONG_CONTEXT = 8_000
 BLOCK_SIZE = 16
 ROWS = (1, 4, 8, 16, 32, 64)
+PARTS = ("passes", "long_context", "draft_tokens", "sampler", "lookup")
 TURNS = 15
 LARGE_VOCAB = 152_064
 CHUNK = 500  # tokens
@@ -48,7 +53,7 @@ class Steps:
         self._language = Language(vocabulary, len(vocabulary.token_bytes), frozenset(), 1 << 20)
         sources = sorted(Path(__file__).parents[1].glob("engine/**/*.py"))
         self._text = vocabulary.encode("".join(source.read_text() for source in sources))
-        self._weights = load_weights(plan.target, plan.config, kernels)
+        self._weights = load_target(plan, kernels)
         self._cache = KVCache(plan.target, kernels, 2 * CONTEXT // BLOCK_SIZE, BLOCK_SIZE)
         self._blocks = torch.arange(self._cache.blocks, dtype=torch.int32).numpy()
         self._target = Decoder(plan.target, self._weights, self._cache, kernels, 2 * CONTEXT)
@@ -57,10 +62,24 @@ class Steps:
     def passes(self) -> Iterator[tuple[str, str]]:
         spans = {rows: Span(self._text[CONTEXT : CONTEXT + rows], CONTEXT, self._blocks, rows) for rows in ROWS}
         passes = {rows: partial(self._target.forward, [span]) for rows, span in spans.items()}
-        yield "a pass of 1 row", self._against_streaming(passes[1], 1, self._weights)
+        yield "a pass of 1 row", self._against_streaming(passes[1], 1, self._weights.nbytes)
         for rows in ROWS[1:]:
             ratio = median(seconds(passes[rows]) / seconds(passes[1]) for _ in range(TURNS))
             yield f"a pass of {rows} rows", f"{ratio:.2f}× one row"
+
+    def long_context(self) -> Iterator[tuple[str, str]]:
+        """The keys and values are random, since reading so long a prompt takes minutes."""
+        spec, kernels, blocks = self._plan.target, self._kernels, LONG_CONTEXT // BLOCK_SIZE + 1
+        cache, table = KVCache(spec, kernels, blocks, BLOCK_SIZE), torch.arange(blocks, dtype=torch.int32)
+        positions = torch.arange(LONG_CONTEXT, dtype=torch.int32)
+        for mixer, layer in zip(spec.mixers, cache.layers, strict=True):
+            if isinstance(mixer, Attention):
+                noise = torch.randn(LONG_CONTEXT, mixer.kv_heads * mixer.head_dim)
+                kernels.store(noise, noise, layer, Rows(positions, torch.zeros_like(positions), table[None]))
+        size = self._weights.nbytes + block_bytes(spec, LONG_CONTEXT)
+        target = Decoder(spec, self._weights, cache, kernels, blocks * BLOCK_SIZE)
+        step = partial(target.forward, [Span(self._text[:1], LONG_CONTEXT, table.numpy(), 1)])
+        yield f"a pass of 1 row at {LONG_CONTEXT:,} tokens", self._against_streaming(step, 1, size)
 
     def draft_tokens(self) -> Iterator[tuple[str, str]]:
         plan = self._plan
@@ -68,8 +87,9 @@ class Steps:
         assert plan.draft.model
         small = load_weights(plan.draft.model, plan.config, self._kernels, bits=8)
         yield "a token of the draft model, int8", self._draft_token(model.with_weights(plan, plan.draft, small), small)
-        rounded = self._weights.quantized(self._kernels, 4)
-        yield "a token of the self draft, int4", self._draft_token(self_draft.with_weights(plan, rounded), rounded)
+        if plan.target_bits is None:
+            rounded = self._weights.quantized(self._kernels, 4)
+            yield "a token of the self draft, int4", self._draft_token(self_draft.with_weights(plan, rounded), rounded)
 
     def sampler(self) -> Iterator[tuple[str, str]]:
         logits = 3 * torch.randn(1, LARGE_VOCAB, generator=torch.Generator().manual_seed(0))
@@ -93,12 +113,12 @@ class Steps:
     def _generation(self, prompt: list[int]) -> Generation:
         return Generation(Request("", tuple(prompt), Sampling(), Stopping(1 << 10)), self._language, None)
 
-    def _against_streaming(self, action: Callable[[], object], repeats: int, weights: Weights) -> str:
+    def _against_streaming(self, action: Callable[[], object], repeats: int, size: int) -> str:
         """Each turn has its own reading of the bandwidth, which on a shared machine changes by the second."""
         turns = [(seconds(action, repeats), machine.read_bandwidth()) for _ in range(TURNS)]
         time, bandwidth = map(median, zip(*turns, strict=True))
-        ratio = median(time * bandwidth / weights.nbytes for time, bandwidth in turns)
-        streaming = f"the time to stream its {weights.nbytes / 1e6:,.0f} MB at {bandwidth / 1e9:.0f} GB/s"
+        ratio = median(time * bandwidth / size for time, bandwidth in turns)
+        streaming = f"the time to stream its {size / 1e6:,.0f} MB at {bandwidth / 1e9:.0f} GB/s"
         return f"{time * 1e3:.1f} ms, {ratio:.2f}× {streaming}"
 
     def _draft_token(self, loaded: LoadedDraft, weights: Weights) -> str:
@@ -112,7 +132,7 @@ class Steps:
             (guess,) = proposer.guess([generation])
             generation.extend_draft(guess.token if guess else 0)
 
-        return self._against_streaming(draft, 3, weights)
+        return self._against_streaming(draft, 3, weights.nbytes)
 
     def _shuffled_text(self, length: int, seed: int) -> list[int]:
         chunks = [self._text[start : start + CHUNK] for start in range(0, len(self._text) - CHUNK, CHUNK)]
@@ -142,14 +162,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="The target.")
     parser.add_argument("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Its draft model.")
+    parser.add_argument("--quantization", choices=("int8", "int4"), help="Round the target.")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="What to time.")
     parser.add_argument("--isa", help="Force an instruction set, such as avx2.")
     arguments = parser.parse_args()
     kernels = CpuKernels(isa=arguments.isa)
-    plan = resolve(Config(arguments.model, speculative_config=SpeculativeConfig(model=arguments.draft_model)))
+    speculation = SpeculativeConfig(model=arguments.draft_model)
+    plan = resolve(Config(arguments.model, quantization=arguments.quantization, speculative_config=speculation))
     steps = Steps(plan, kernels)
     print(f"{machine.describe()}; {kernels.description}\n\n| what | measured |\n| --- | --- |")
-    for part in steps.passes, steps.draft_tokens, steps.sampler, steps.lookup:
-        for name, figure in part():
+    for part in arguments.parts:
+        for name, figure in getattr(steps, part)():
             print(f"| {name} | {figure} |", flush=True)
 
 
