@@ -9,6 +9,7 @@ counts. Whoever writes rules must therefore use terminals that cannot run on int
 
 import json
 import math
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -60,6 +61,18 @@ class Rules:
             if text
             else EMPTY
         )
+
+    def one_of(self, texts: Iterable[str]) -> str:
+        """As a trie, so that its automaton's states stay small."""
+        groups: defaultdict[str, list[str]] = defaultdict(list)
+        for text in dict.fromkeys(texts):
+            groups[text[:1]].append(text)
+        branches = []
+        for group in groups.values():
+            shared = os.path.commonprefix(group)
+            rest = self.one_of(text[len(shared) :] for text in group) if len(group) > 1 else EMPTY
+            branches.append(self.concat(self.literal(shared), rest))
+        return self.either(*branches)
 
     def concat(self, *terminals: str) -> str:
         return NOTHING if NOTHING in terminals else self._join(" ", [t for t in terminals if t != EMPTY], EMPTY)
@@ -144,7 +157,9 @@ class Rules:
             lines.append(f"{name}{'::_' * (name in self._parametric)}: {body}\n")
         # llguidance follows names by recursion, and a long chain of rules would overflow its stack. An alternative
         # that matches nothing has it meet the deepest rules first.
-        stages = [name for name in wanted if name in self._alternatives and name not in self._parametric][_STAGE::_STAGE]
+        stages = [name for name in wanted if name in self._alternatives and name not in self._parametric][
+            _STAGE::_STAGE
+        ]
         detour = f"{NOTHING} {' '.join(reversed(stages))} | " if stages else ""
         return "".join([f"{HEADER}start: {detour}{root}\n", *lines])
 

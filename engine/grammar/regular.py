@@ -18,12 +18,12 @@ _FLAGS = re.compile(r"\(\?([a-z]+)\)")
 _DECIMAL = r"[0-9]+\.[0-9]*|\.[0-9]+"
 _FLOAT = rf"[0-9]+[eE][+-]?[0-9]+|(?:{_DECIMAL})(?:[eE][+-]?[0-9]+)?"
 _COMMON = {
-    **{"DIGIT": "[0-9]", "HEXDIGIT": "[0-9a-fA-F]", "INT": "[0-9]+", "SIGNED_INT": "[+-]?[0-9]+", "DECIMAL": _DECIMAL},
-    **{"FLOAT": _FLOAT, "SIGNED_FLOAT": f"[+-]?(?:{_FLOAT})"},
-    **{"NUMBER": f"{_FLOAT}|[0-9]+", "SIGNED_NUMBER": f"[+-]?(?:{_FLOAT}|[0-9]+)"},
-    **{"LCASE_LETTER": "[a-z]", "UCASE_LETTER": "[A-Z]", "LETTER": "[A-Za-z]", "WORD": "[A-Za-z]+"},
-    **{"CNAME": "[A-Za-z_][A-Za-z0-9_]*", "ESCAPED_STRING": r'"(?:[^"\\\n]|\\.)*"'},
-    **{"WS_INLINE": r"[ \t]+", "WS": r"[ \t\f\r\n]+", "CR": r"\r", "LF": r"\n", "NEWLINE": r"(?:\r?\n)+"},
+    "DIGIT": "[0-9]", "HEXDIGIT": "[0-9a-fA-F]", "INT": "[0-9]+", "SIGNED_INT": "[+-]?[0-9]+", "DECIMAL": _DECIMAL,
+    "FLOAT": _FLOAT, "SIGNED_FLOAT": f"[+-]?(?:{_FLOAT})",
+    "NUMBER": f"{_FLOAT}|[0-9]+", "SIGNED_NUMBER": f"[+-]?(?:{_FLOAT}|[0-9]+)",
+    "LCASE_LETTER": "[a-z]", "UCASE_LETTER": "[A-Z]", "LETTER": "[A-Za-z]", "WORD": "[A-Za-z]+",
+    "CNAME": "[A-Za-z_][A-Za-z0-9_]*", "ESCAPED_STRING": r'"(?:[^"\\\n]|\\.)*"',
+    "WS_INLINE": r"[ \t]+", "WS": r"[ \t\f\r\n]+", "CR": r"\r", "LF": r"\n", "NEWLINE": r"(?:\r?\n)+",
 }
 
 

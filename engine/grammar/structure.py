@@ -6,6 +6,7 @@ from its end to its start, and everything regular up to the next schema or recur
 
 import contextlib
 import math
+import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ _LARK_TOKEN = re.compile(
 _LARK_OPTION = re.compile(r"^\s*\??[\w-]+\s*\[[^\]]*\b(max_tokens|stop|temperature)\s*=", re.MULTILINE)
 _MOST_COPIES = 64  # of a repeated part that are written out
 _MOST_WAYS = 512  # since each optional part doubles them
+_MOST_TERMINALS = 32  # at one place; a mask takes work for each of them and each byte
 
 
 class _Way(NamedTuple):
@@ -95,6 +97,7 @@ class Lowering:
             return lambda rest: [way for each in formats for way in self._write(each, rest, place)]
 
         once, some = structure.get("stop_after_first"), int(bool(structure.get("at_least_one")))
+        unlike = _texts(structure, "unlike")
         match {"type": _implied_type(structure)} | structure:
             case {"type": "const_string", "value": str(text)}:
                 return self._text(text, rest)
@@ -105,19 +108,16 @@ class Lowering:
             ):
                 if id(structure) not in self._symbols:
                     self._symbols[id(structure)] = self._leaf(structure, place)
-                return self._symbol(self._unlike(self._symbols[id(structure)], structure), rest)
+                return self._symbol(self._unlike(self._symbols[id(structure)], unlike), rest)
             case {"type": "cut"}:
                 return [_Way(rule=self._rule(rest))]
             case {"type": "relaxed", "reason": str(reason), "content": content}:
                 return self._write(content, rest, place._replace(given_up=reason))
             case {"type": "choice", "strings": [_, *_]}:
                 listed = self._rules.either(*map(self._rules.literal, _texts(structure, "strings", empty=True)))
-                return self._symbol(self._unlike(listed, structure), rest)
-            case {"type": "any_text", "unlike": [_, *_]}:
-                text = self._patterns.avoiding([*_texts(structure, "excludes"), *place.ends.texts])
-                return self._symbol(self._unlike(text, structure), rest)
+                return self._symbol(self._unlike(listed, unlike), rest)
             case {"type": "any_text"}:
-                return self._free_text([*_texts(structure, "excludes"), *place.ends.texts], rest)
+                return self._free_text([*_texts(structure, "excludes"), *place.ends.texts], rest, unlike)
             case {"type": "token", "token": token}:
                 return self._symbol(self._rules.tokens([self._token(token, named=True)]), rest)
             case {"type": "exclude_token" | "any_tokens" as kind}:
@@ -155,13 +155,12 @@ class Lowering:
         kind = str(structure.get("type"))[:40]
         raise Unenforceable(f"The structural tag's format of type `{kind}` is unknown, or lacks a field that it needs.")
 
-    def _unlike(self, symbol: str, structure: Structure) -> str:
-        """A terminal, less its texts that start with one of the structure's `unlike`."""
-        if symbol.startswith("r") or not (starts := _texts(structure, "unlike")):
+    def _unlike(self, symbol: str, starts: Sequence[str]) -> str:
+        """A terminal, less its texts that have one of these starts."""
+        if symbol.startswith("r") or not starts:
             return symbol
-        rules = self._rules
-        taken = rules.concat(rules.either(*map(rules.literal, starts)), self._patterns.anything)
-        return self._probe.settled(rules.without(symbol, taken))
+        taken = self._rules.concat(self._rules.one_of(starts), self._patterns.anything)
+        return self._probe.settled(self._rules.without(symbol, taken))
 
     def _leaf(self, structure: Structure, place: _Place) -> str:
         if "json_schema" in structure:
@@ -210,12 +209,33 @@ class Lowering:
     def _new_rule(self, ways: _Ways) -> str:
         # A fixed text that begins as a rival document does must be cut like it, or it would win for being longer.
         rivalled = any(way.rule and self._head(way) == EMPTY for way in ways)
+        if len(ways) > _MOST_TERMINALS and not rivalled:
+            ways = self._fewer(ways)
         cut = [json_tokens(way.text) if rivalled and way.text.startswith(("{", "[")) else [way.text] for way in ways]
         runs = (
             [*map(self._rules.literal, pieces[:-1]), self._yielding(way._replace(text=pieces[-1])), way.rule]
             for way, pieces in zip(ways, cut, strict=True)
         )
         return self._rules.add(*map(" ".join, runs))
+
+    def _fewer(self, ways: _Ways) -> _Ways:
+        """Ways that start alike share a terminal, unless free text could run on past it. Then those that end alike do."""
+        groups: dict[str, _Ways] = {}
+        if any(not way.text and way.terminal != EMPTY for way in ways):
+            for way in ways:
+                groups.setdefault(way.rule, []).append(way)
+            return [
+                _Way("", self._rules.either(*map(self._yielding, group)), self._rules.add(rule) if rule else "")
+                for rule, group in groups.items()
+            ]
+        for way in ways:
+            groups.setdefault(way.text[:1], []).append(way)
+        fewer = []
+        for group in groups.values():
+            shared = os.path.commonprefix([way.text for way in group])
+            rests = [way._replace(text=way.text[len(shared) :]) for way in group]
+            fewer += [_Way(shared, rule=self._rule(rests))] if shared and len(group) > 1 else group
+        return fewer
 
     def _head(self, way: _Way) -> str:
         return self._rules.concat(self._rules.literal(way.text), way.terminal)
@@ -246,7 +266,7 @@ class Lowering:
             heads.setdefault(way.rule, []).append(self._head(way))
         return [_Way("", self._rules.concat(symbol, self._rules.either(*each)), rule) for rule, each in heads.items()]
 
-    def _free_text(self, excluded: Sequence[str], rest: _Ways) -> _Ways:
+    def _free_text(self, excluded: Sequence[str], rest: _Ways, unlike: Sequence[str] = ()) -> _Ways:
         if not excluded and any(way.rule and self._head(way) == EMPTY for way in rest):
             # Nothing marks where the text ends, so the parser must be free to end it after any character.
             self.may_be_ambiguous = True
@@ -258,7 +278,7 @@ class Lowering:
                 rest = [way for way in rest if not way.text.startswith(marker)] + [
                     _Way(marker, rule=self._rule(marked))
                 ]
-        return self._symbol(self._patterns.avoiding(excluded), rest)
+        return self._symbol(self._unlike(self._patterns.avoiding(excluded), unlike), rest)
 
     def _free_tokens(self, excluded: Sequence[int], many: bool, rest: _Ways) -> _Ways:
         one = self._rules.tokens(excluded, negated=True)

@@ -36,7 +36,9 @@ class ChatTemplate:
         names: set[str] = set()
         for source in filter(None, {self.plain, self.for_tools}):
             with contextlib.suppress(jinja2.TemplateError):  # each request is told of it
-                names |= jinja2.meta.find_undeclared_variables(_compile_jinja_template(source).environment.parse(source))
+                names |= jinja2.meta.find_undeclared_variables(
+                    _compile_jinja_template(source).environment.parse(source)
+                )
         return names
 
     def reserved(self, names: Iterable[str]) -> str | None:

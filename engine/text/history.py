@@ -100,7 +100,7 @@ class HistoryWriter:
     def _with_texts(self, messages: Sequence[Message]) -> list[Message]:
         """Calls and results that the template cannot take become text."""
         written: list[Message] = []
-        for before, message in zip([None, *messages], messages, strict=False):
+        for before, message, after in zip([None, *messages], messages, [*messages[1:], None], strict=False):
             if message.calls and not self.can.calls:
                 calls = self.format.write([self._call(call) for call in message.calls], self._escape)
                 written.append(replace(_extended(message, calls), calls=()))
@@ -109,7 +109,8 @@ class HistoryWriter:
             else:
                 if before is None or before.role != "tool":  # results share a turn, as many templates want
                     written.append(Message("user"))
-                written[-1] = _extended(written[-1], (self.format.result or "{}").format(message.content))
+                advice = "" if after and after.role == "tool" else self.format.advice
+                written[-1] = _extended(written[-1], (self.format.result or "{}").format(message.content), advice)
         return written
 
     def _takes_result(self, before: Message | None) -> bool:
@@ -126,7 +127,10 @@ class HistoryWriter:
         if thought is not None:
             written |= dict.fromkeys(["reasoning_content", *self._fields], thought)
         if thought and thinking and thinking.as_block and re.search(thinking.sign, self._source or ""):
-            written["content"] = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": written["content"]}]
+            written["content"] = [
+                {"type": "thinking", "thinking": thought},
+                {"type": "text", "text": written["content"]},
+            ]
         if message.calls:
             written["tool_calls"] = [
                 {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

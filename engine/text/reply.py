@@ -58,8 +58,11 @@ class Reply:
     @cached_property
     def call_starts(self) -> tuple[str, ...]:
         """A reply that starts with one of these calls, and any other that cannot call after text does not."""
-        triggers = self.calls.triggers if self.tools and self.answer is None else ()
-        return (*triggers, *self.calls.starts([tool.name for tool in self.callable]))
+        triggers = self.calls.triggers if self.tools else ()
+        if self.answer is not None:  # JSON may start as it likes
+            triggers = tuple(each for each in triggers if not each.startswith("{"))
+        starts = self.calls.starts([tool.name for tool in self.callable])
+        return (*triggers, *(start for start in starts if not start.startswith(triggers)))
 
     @cached_property
     def arguments(self) -> dict[str, Structure]:

@@ -85,19 +85,18 @@ def _body(reply: Reply, unlike: Sequence[str] = ()) -> Structure:
 def _calls(reply: Reply) -> Structure:
     calls, thinking = reply.calls, reply.thinking
     options = [
-        _sequence(_or(_spelled(head, name) for head in calls.heads), part, _or(map(_spelled, calls.tails)))
-        for name, part in reply.arguments.items()
+        _sequence(_or(_spelled(head, name) for head in calls.heads), part) for name, part in reply.arguments.items()
     ]
     separators = [_texts(calls.separators)] if calls.separators else []
     endings = [_texts(["", "\n", calls.ending])]  # or a line feed would commit the model to another call
     if thinking and reply.may_think and not thinking.answer_headers:
         opening = _texts(each + thinking.opening for each in _BREAKS)
-        thought = _sequence(opening, _free(thinking.closing), _text(thinking.closing), _CUT, _texts(_BREAKS))
+        thought = _sequence(opening, _free(thinking.closing), _text(thinking.closing), _CUT, _texts(_BREAKS), _CUT)
         separators += [_sequence(_texts(calls.closings), thought, _texts(calls.openings))] if separators else []
         endings.append(thought)
-    listed = _or(options)
+    listed = _sequence(_or(options), _or(map(_spelled, calls.tails)))
     if separators and reply.parallel and not isinstance(reply.choice, Named):
-        listed = {"type": "tags_with_separator", "tags": options, "separator": _or(separators), "at_least_one": True}
+        listed = {"type": "tags_with_separator", "tags": [listed], "separator": _or(separators), "at_least_one": True}
     return _sequence(_texts(calls.openings), listed, _texts(calls.closings), _or(endings))
 
 

@@ -92,7 +92,9 @@ class Parser:
         if found := any_of(triggers).search(self._held):
             self._pass(Content, len(self._held[: found.start()].rstrip()), True)
             return self._go(self._read_head)
-        self._pass(Content, len(self._held if self._last else before_partial(self._held, triggers).rstrip()), self._last)
+        self._pass(
+            Content, len(self._held if self._last else before_partial(self._held, triggers).rstrip()), self._last
+        )
         return False
 
     def _read_head(self) -> bool:

@@ -51,7 +51,9 @@ class Layout(NamedTuple):
             yield self.opening if is_object else "["
             for index, each in enumerate(value):
                 yield from [self.comma] if index else []
-                yield from [*self.key(each), *self.tokens(value[each])] if isinstance(value, dict) else self.tokens(each)
+                yield from (
+                    [*self.key(each), *self.tokens(value[each])] if isinstance(value, dict) else self.tokens(each)
+                )
             yield self.closing if is_object else "]"
 
 

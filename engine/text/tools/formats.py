@@ -33,6 +33,7 @@ class ToolFormat:
     reserved: tuple[str, ...] = ()  # further texts that free text cannot hold
     layout: str = "json"  # of the arguments
     result: str | None = "<tool_response>\n{}\n</tool_response>"  # as a user's text; None where a role takes results
+    advice: str = ""  # follows such results
     tools_in_system: bool = False  # the template takes the tools as JSON text in the system message's `tools`
     type_lists: bool = True  # the template can render a parameter whose `type` is a list
 
@@ -129,7 +130,7 @@ LLAMA3 = ToolFormat(
     heads=_llama_heads(),
     tails=("}", "\n}", "}}", "</function>"),
     separators=("; ", "\n"),
-    triggers=('{"name": "', '{"type": "function", '),
+    triggers=('{"name": "', '{"type": "function", ', '{\n    "type": "function"', "<function=", "<|python_tag|>"),
     after_text=False,
     reserved=("<|python_tag|>",),
 )
@@ -209,7 +210,10 @@ HARMONY = ToolFormat(
     after_text=False,
     reserved=("<|constrain|>", "<|call|>"),
 )
-GENERIC = replace(HERMES, name="generic", parsers=(), sign="")  # for a template that shows none of the others
+# For a template that shows none of the others. Without the advice, small models repeat the call or its result.
+GENERIC = replace(
+    HERMES, name="generic", parsers=(), sign="", advice="Use this result to answer in plain words, if it is enough."
+)
 
 # The first row whose sign is found in the chat template wins, and so does the first with a parser's name.
 FORMATS = (

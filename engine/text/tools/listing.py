@@ -39,7 +39,9 @@ def flattened(tool: Tool) -> Tool:
         for name, each in (properties.items() if isinstance(properties, dict) else ())
     }
     needed = [name for name in flat if isinstance(required, list) and name in required]
-    rest = {key: value for key, value in schema.items() if key not in ("type", "required", "properties" if flat else "")}
+    rest = {
+        key: value for key, value in schema.items() if key not in ("type", "required", "properties" if flat else "")
+    }
     note = f"More of the parameters' schema: {json.dumps(rest, ensure_ascii=False)}" if rest else None
     return tool._replace(
         parameters={"type": "object", "properties": flat, "required": needed},

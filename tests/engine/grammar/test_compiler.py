@@ -104,6 +104,19 @@ def test_a_grammar_that_swells_is_refused(session):
     assert refusal.value.param == "large"
 
 
+def test_an_expendable_schema_that_kills_the_compiler_is_waived(session, playground):
+    slow = ENDLESS.as_part() | {"expendable": True, "strict": False, "within": {"type": "string"}}
+
+    async def scenario():
+        task, child = await session.begin(from_structure(slow, "tools"))
+        child.kill()
+        return await task
+
+    grammar, (waived,) = session.run(scenario())
+    assert (waived.param, waived.keyword, "crashed" in waived.reason) == ("slow", "*", True)
+    assert [accepts(playground.matchers, grammar, text) for text in (b'"x"', b"1")] == [True, False]
+
+
 def test_a_lost_fork_server_is_replaced(session):
     lost = session.server()
     lost.kill()

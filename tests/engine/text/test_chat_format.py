@@ -42,7 +42,12 @@ RESULTS = [Message("tool", "rain", call_id="a"), Message("tool", "sun", call_id=
 HISTORY = [HELLO, Message("assistant", calls=ASKED), *RESULTS]
 AGENT = [
     *(Message("system", "Rule 1."), Message("system", "Rule 2."), Message("user", "Context."), *HISTORY),
-    *(Message("system", "Rule 3."), Message("user", "Go on."), Message("assistant", "Wet."), Message("assistant", "Dry.")),
+    *(
+        Message("system", "Rule 3."),
+        Message("user", "Go on."),
+        Message("assistant", "Wet."),
+        Message("assistant", "Dry."),
+    ),
     *(Message("system", "Rule 4."), Message("user", "Thanks.")),
 ]
 
@@ -143,7 +148,9 @@ def test_only_the_server_writes_a_formats_special_token_into_the_history(parser,
 def test_phi_gets_its_tools_in_the_system_message():
     template = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ m.tools and m.tools + '<|/tool|>' }};{% endfor %}"
     system, _, assistant, *results = render(template, HISTORY).split(";")
-    assert [each["name"] for each in json.loads(system.removeprefix("system:").removesuffix("<|/tool|>"))] == ["weather"]
+    assert [each["name"] for each in json.loads(system.removeprefix("system:").removesuffix("<|/tool|>"))] == [
+        "weather"
+    ]
     assert assistant.startswith('assistant:<|tool_call|>[{"name": "weather"')
     assert results == ["tool:rain", "tool:sun", ""]
 
@@ -224,7 +231,9 @@ def test_thinking_goes_to_the_template_under_its_own_names(switch, effort, field
 
 
 def test_a_request_wins_over_the_default_variables():
-    model = chat("{{ enable_thinking }} {{ a }} {{ b }}", default_chat_template_kwargs={"enable_thinking": False, "a": 1})
+    model = chat(
+        "{{ enable_thinking }} {{ a }} {{ b }}", default_chat_template_kwargs={"enable_thinking": False, "a": 1}
+    )
     assert model.render(Conversation([HELLO], variables={"b": 2})) == "False 1 2"
     assert model.render(Conversation([HELLO], thinking=True, variables={"a": 3})) == "True 3 "
 

@@ -110,14 +110,14 @@ def calls_in(reply, text):
     return [Call("", name, json.loads(arguments)) for name, arguments in parse(reply, text)[2]]
 
 
-def walk(start, text, fragments, rng):
+def walk(start, text, fragments, closers, rng):
     """A text that the grammar accepts, of fragments where they fit and else of single bytes; None if it grows long."""
     reader = start.copy()
     assert reader.consume_bytes(text.encode()) == len(text.encode())
     while len(text) < 900:
-        if reader.complete and rng.random() < 0.3:
+        if reader.complete and (rng.random() < 0.3 or len(text) > 200):
             return text
-        for fragment in rng.sample(fragments, 25):
+        for fragment in rng.sample(closers, len(closers)) * (len(text) > 200) + rng.sample(fragments, 25):
             if (taken := reader.consume_bytes(fragment.encode())) == len(fragment.encode()):
                 break
             reader.rollback(taken)
@@ -144,7 +144,18 @@ def test_any_text_that_the_grammar_accepts_parses_to_valid_calls(playground, row
     fragments += ["\n", "\n\n", "é", "\\n", "3", "1", "None", "True", "null", "]", "}", "{", "[", "<", layout.comma]
     start, seen = start_of(playground, reply), 0
     in_call = reply.thinking.closing * (reply.stage is Stage.THINKING) + row.openings[0] + named(row.heads[0], "find")
-    for text in filter(None, (walk(start, first, list(filter(None, fragments)), rng) for first in ["", in_call] * 10)):
+    closers = [
+        "]",
+        layout.closing,
+        "}",
+        '"',
+        layout.quote or PARAMETER_END + "\n",
+        reply.thinking.closing,
+        *row.tails[:1],
+    ]
+    closers.append("".join((layout if layout.quote else LAYOUTS["json"]).key("k")))
+    fragments, closers = (list(filter(None, texts)) for texts in (fragments, closers))
+    for text in filter(None, (walk(start, first, fragments, closers, rng) for first in ["", in_call] * 10)):
         _, content, calls = parse(reply, text)
         assert reply.choice == "auto" or (calls and not content), text
         for name, arguments in calls:
@@ -152,7 +163,7 @@ def test_any_text_that_the_grammar_accepts_parses_to_valid_calls(playground, row
             keys = [key for key, _ in json.loads(arguments, object_pairs_hook=list)]
             assert len(keys) == len(set(keys)), text
         seen += len(calls)
-    assert seen
+    assert seen >= 5
 
 
 @each_format
@@ -244,7 +255,10 @@ def test_harmony_has_a_channel_for_each_part(playground):
     end, reply = "<|end|><|start|>assistant", reply_in(HARMONY)
     before = f"<|channel|>analysis<|message|>Hm.{end}<|channel|>commentary<|message|>One moment.{end}"
     start = start_of(playground, reply)
-    for last, content, calls in ((HARMONY.write(CALLS[1:]), "", [["find_none", "{}"]]), (answered(reply, "!"), "!", [])):
+    for last, content, calls in (
+        (HARMONY.write(CALLS[1:]), "", [["find_none", "{}"]]),
+        (answered(reply, "!"), "!", []),
+    ):
         assert takes(start, before + last)
         assert parse(reply, before + last) == ("Hm.", "One moment." + content, calls)
     assert not any(takes(start, text) for text in (before, "Hello", answered(reply, "a" + end)))
@@ -362,6 +376,22 @@ def test_a_tool_that_is_not_strict_never_fails_and_costs_the_others_nothing(play
     assert takes(start, row.write(calls))
     assert calls_in(reply, row.write(calls)) == calls
     assert not takes(start, row.write([Call("", "find", {})]))
+
+
+@each_format
+def test_among_many_tools_each_can_be_called_and_drafts_go_on(playground, row):
+    names = [f"{server}_{verb}{index or ''}" for server in ("a", "ab", "b") for verb in "xy" for index in range(12)]
+    reply = reply_in(row, list(map(Tool, names)))
+    start = start_of(playground, reply)
+    for name in names:
+        calls = [Call("", name, {}), Call("", names[0], {})][: 1 + bool(row.separators)]
+        assert takes(start, row.write(calls)), name
+    assert calls_in(reply, row.write(calls)) == calls
+    assert not takes(start, row.write([Call("", "a_x12", {})]))
+    matcher = playground.matcher(reply_grammar(reply))
+    for token in playground.vocabulary.encode(row.write(calls)):
+        matcher.commit(token)
+    assert not matcher.is_dear
 
 
 def test_a_name_may_hold_anything(playground):
