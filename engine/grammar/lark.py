@@ -12,7 +12,10 @@ import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+Item = TypeVar("Item")
 
 NOTHING, EMPTY = "T0", "T1"
 HEADER = '%llguidance {"no_forcing": true}\n'  # or a mask would allow only one tokenization of forced text
@@ -34,6 +37,15 @@ def counted(symbol: str, low: int, high: float) -> str:
 def guarded(alternative: str, condition: str, needs: Iterable[str] = ()) -> str:
     """An alternative of a parametric rule. The condition can only come to hold if each of `needs` matches some text."""
     return f"{alternative} %if {condition} %needs {' '.join(needs)}"
+
+
+def by_start(items: Iterable[Item], text_of: Callable[[Item], str]) -> Iterator[tuple[str, list[Item]]]:
+    """Groups the items by their texts' first character. Each group comes with the start that all its texts share."""
+    groups: defaultdict[str, list[Item]] = defaultdict(list)
+    for item in items:
+        groups[text_of(item)[:1]].append(item)
+    for group in groups.values():
+        yield os.path.commonprefix(list(map(text_of, group))), group  # noqa: RUF071
 
 
 def escaped(text: str) -> str:
@@ -64,12 +76,8 @@ class Rules:
 
     def one_of(self, texts: Iterable[str]) -> str:
         """As a trie, so that its automaton's states stay small."""
-        groups: defaultdict[str, list[str]] = defaultdict(list)
-        for text in dict.fromkeys(texts):
-            groups[text[:1]].append(text)
         branches = []
-        for group in groups.values():
-            shared = os.path.commonprefix(group)
+        for shared, group in by_start(dict.fromkeys(texts), str):
             rest = self.one_of(text[len(shared) :] for text in group) if len(group) > 1 else EMPTY
             branches.append(self.concat(self.literal(shared), rest))
         return self.either(*branches)

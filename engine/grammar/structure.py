@@ -6,7 +6,6 @@ from its end to its start, and everything regular up to the next schema or recur
 
 import contextlib
 import math
-import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 import llguidance
 
 from engine.errors import RequestError
-from engine.grammar.lark import EMPTY, NOTHING, Rules, Unenforceable, counted
+from engine.grammar.lark import EMPTY, NOTHING, Rules, Unenforceable, by_start, counted
 from engine.grammar.leaves import Schemas, layout_of
 from engine.grammar.parser import explain
 from engine.grammar.pattern import Patterns
@@ -219,20 +218,17 @@ class Lowering:
         return self._rules.add(*map(" ".join, runs))
 
     def _fewer(self, ways: _Ways) -> _Ways:
-        """Ways that start alike share a terminal, unless free text could run on past it. Then those that end alike do."""
-        groups: dict[str, _Ways] = {}
+        """Ways that start alike share a terminal. Where free text could run on past it, those that end alike do."""
         if any(not way.text and way.terminal != EMPTY for way in ways):
+            groups: dict[str, _Ways] = {}
             for way in ways:
                 groups.setdefault(way.rule, []).append(way)
             return [
                 _Way("", self._rules.either(*map(self._yielding, group)), self._rules.add(rule) if rule else "")
                 for rule, group in groups.items()
             ]
-        for way in ways:
-            groups.setdefault(way.text[:1], []).append(way)
         fewer = []
-        for group in groups.values():
-            shared = os.path.commonprefix([way.text for way in group])
+        for shared, group in by_start(ways, lambda way: way.text):
             rests = [way._replace(text=way.text[len(shared) :]) for way in group]
             fewer += [_Way(shared, rule=self._rule(rests))] if shared and len(group) > 1 else group
         return fewer

@@ -1,4 +1,4 @@
-"""Writes a conversation for one chat template. What the template cannot render becomes text in the format's spelling."""
+"""Writes a conversation for one chat template. What that cannot render becomes text in the format's spelling."""
 
 import hashlib
 import json
@@ -119,8 +119,8 @@ class HistoryWriter:
 
     def _message(self, message: Message) -> Json:
         content, thought, thinking = message.content, message.thinking, self._thinking
-        if thinking and thinking.answer_headers and message.calls and content and thought:
-            content, thought = "", f"{thought}\n\n{content}"  # Harmony's template has one place for both
+        if thinking and thinking.takes_asides and message.calls and content:
+            content, thought = "", "\n\n".join(filter(None, [thought, content]))
         written: Json = {"role": message.role, "content": Rendered(content)}
         if message.name is not None:
             written["name"] = message.name

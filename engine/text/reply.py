@@ -14,6 +14,8 @@ from engine.text.thinking import Stage, ThinkingFormat
 from engine.text.tools.formats import ID, ID_PATTERN, NAME, ToolFormat, spelled_name
 from engine.text.tools.schemas import argument_parts
 
+REGULAR = ("regex", "choice")  # the kinds of answer that can be kept from starting as something else does
+
 
 @dataclass(frozen=True)
 class Reply:
@@ -48,6 +50,10 @@ class Reply:
         return self.thinking is not None and self.stage is not Stage.ANSWERING
 
     @cached_property
+    def answer_kind(self) -> str | None:
+        return None if self.answer is None else str(self.answer.as_part().get("type"))
+
+    @cached_property
     def callable(self) -> list[Tool]:
         return [tool for tool in self.tools if not isinstance(self.choice, Named) or tool.name == self.choice.name]
 
@@ -59,8 +65,8 @@ class Reply:
     def call_starts(self) -> tuple[str, ...]:
         """A reply that starts with one of these calls, and any other that cannot call after text does not."""
         triggers = self.calls.triggers if self.tools else ()
-        if self.answer is not None:  # JSON may start as it likes
-            triggers = tuple(each for each in triggers if not each.startswith("{"))
+        if self.answer is not None:  # only a whole head tells a call from JSON, or from a text of the client's grammar
+            triggers = tuple(each for each in triggers if self.answer_kind in REGULAR and not each.startswith("{"))
         starts = self.calls.starts([tool.name for tool in self.callable])
         return (*triggers, *(start for start in starts if not start.startswith(triggers)))
 

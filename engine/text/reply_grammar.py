@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from engine.grammar.spec import GrammarSpec, Structure, from_structure
 from engine.text.conversation import Named
-from engine.text.reply import Reply
+from engine.text.reply import REGULAR, Reply
 from engine.text.thinking import Stage, ThinkingFormat
 from engine.text.tools.formats import ID, ID_PATTERN, named
 
@@ -34,8 +34,8 @@ def _whole(reply: Reply) -> Structure:
         return _sequence(thought, _body(reply))
     thought = _sequence(_text(thinking.opening), thought)
     # A reply that skips its thinking must not read as if it had some.
-    kind = reply.answer.as_part().get("type") if reply.answer and reply.choice == "auto" else None
-    if kind in ("regex", "choice"):
+    kind = reply.answer_kind if reply.choice == "auto" else None
+    if kind in REGULAR:
         return _or([_sequence(thought, _body(reply)), _body(reply, unlike=[thinking.opening])])
     if kind is None:
         return _sequence(_optional(thought), _body(reply, unlike=[thinking.opening]))
@@ -67,9 +67,9 @@ def _body(reply: Reply, unlike: Sequence[str] = ()) -> Structure:
     starts = [*unlike, *(() if headers else reply.call_starts)]
     if reply.answer is not None:
         answer = reply.answer.as_part()
-        if answer.get("type") in ("regex", "choice"):
+        if reply.answer_kind in REGULAR:
             answer["unlike"] = starts
-        elif answer.get("type") == "json_schema" and any(start.startswith("{") for start in starts):
+        elif reply.answer_kind == "json_schema" and any(start.startswith("{") for start in starts):
             # With this key an answer could read as a call whose arguments nothing has checked.
             answer["within"] = {"allOf": [answer["within"]], "patternProperties": {f"^{_ARGUMENTS_KEY}$": False}}
     elif calls.after_text and not headers:

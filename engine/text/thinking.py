@@ -23,6 +23,7 @@ class ThinkingFormat:
     gap: str = ""  # line feeds between the closing tag and the answer
     unswitched: bool = False  # its models think whatever their template is told
     as_block: bool = False  # the template takes earlier thinking as a block of the content
+    takes_asides: bool = False  # the template has no place for text before a call but the thinking
     wrappers: tuple[str, ...] = ()  # tags around a free answer, which are no part of it
     # In Harmony every part of a reply has a header, and all but the last end with `closing`.
     answer_headers: tuple[str, ...] = ()
@@ -64,11 +65,12 @@ HARMONY = ThinkingFormat(
     "<|channel|>analysis<|message|>",
     "<|end|><|start|>assistant",
     unswitched=True,
+    takes_asides=True,
     answer_headers=("<|channel|>final<|message|>", "<|channel|>final <|constrain|>json<|message|>"),
     aside_header="<|channel|>commentary<|message|>",
     reserved=("<|end|>", "<|start|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|call|>"),
 )
-GEMMA4 = ThinkingFormat("gemma4", ("gemma4",), r"<\|channel>thought", "<|channel>thought\n", "<channel|>")
+GEMMA4 = ThinkingFormat("gemma4", ("gemma4",), r"<\|channel>thought", "<|channel>thought\n", "<channel|>", takes_asides=True)
 MISTRAL = ThinkingFormat("mistral", ("mistral",), r"\[THINK\]", "[THINK]", "[/THINK]", unswitched=True, as_block=True)
 
 # The first row whose sign is found in the chat template wins.
@@ -76,7 +78,7 @@ FORMATS = (
     HARMONY,
     GEMMA4,
     MISTRAL,
-    ThinkingFormat("seed_oss", ("seed_oss",), "<seed:think>", "<seed:think>", "</seed:think>"),
+    ThinkingFormat("seed_oss", ("seed_oss",), "<seed:think>", "<seed:think>", "</seed:think>", unswitched=True),
     ThinkingFormat(
         "granite",
         ("granite",),

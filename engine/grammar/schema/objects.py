@@ -49,7 +49,7 @@ class ObjectWriter:
     def _in_any_order(
         self, named: dict[str, str], required: set[str], further: list[str], low: int, high: float, *needs: str
     ) -> str:
-        """A bit says that a member has been written. The required ones come first, and those past the bits may repeat."""
+        """A bit says that a member has been written. Required ones come first, and those past the bits may repeat."""
         rules, count = self._rules, len(required)
         members = [rules.add(named[name]) for name in sorted(named, key=lambda name: name not in required)]
         more = rules.reserve(parametric=True)

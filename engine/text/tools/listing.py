@@ -31,7 +31,7 @@ def as_text(tools: Sequence[Tool]) -> str:
 
 
 def flattened(tool: Tool) -> Tool:
-    """With a schema of the plainest kind. Each parameter's own stands in its description, so the model still sees it."""
+    """With a schema of the plainest kind. Each parameter's own goes to its description, where the model sees it."""
     schema = tool.parameters or {}
     properties, required = schema.get("properties"), schema.get("required")
     flat = {

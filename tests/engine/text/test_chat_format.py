@@ -4,6 +4,7 @@ import json
 import logging
 import re
 from dataclasses import replace
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -112,6 +113,13 @@ def test_where_a_turn_holds_one_call_each_is_followed_by_its_result(sign):
     )
 
 
+@pytest.mark.parametrize("sign", [HARMONY[2:-2], "<|tool_call>call: <|channel>thought"])
+def test_text_before_a_call_joins_the_thinking_where_it_has_no_place_of_its_own(sign):
+    template = signed(sign, LISTS + CALLS + "{{ messages[-1].thinking }}")
+    prompt = render(template, [HELLO, Message("assistant", "Wait.", thinking="Hm.", calls=ASKED[:1])])
+    assert prompt.endswith('assistant:(a {"city": "Oslo"});Hm.\n\nWait.')
+
+
 def test_mistral_gets_ids_of_nine_characters_that_still_match():
     prompt = render(signed("[TOOL_CALLS]"), HISTORY)
     ids = re.findall(r"\((\w{9}) ", prompt)
@@ -177,7 +185,7 @@ def test_an_agents_order_is_rendered_whole_and_each_turn_extends_the_last(templa
     prompts = [model.render(Conversation(AGENT[:end], [WEATHER])) for end in (4, 7, 8, 9, 12, 13)]
     contents = [message.content for message in AGENT if message.content]
     assert re.findall("|".join(map(re.escape, contents)), prompts[-1]) == contents
-    assert all(longer.startswith(shorter[:-1]) for shorter, longer in zip(prompts, prompts[1:], strict=False))
+    assert all(longer.startswith(shorter[:-1]) for shorter, longer in pairwise(prompts))
 
 
 def test_an_order_that_the_template_takes_is_left_alone():
@@ -202,7 +210,8 @@ def test_a_history_that_starts_late_is_rendered():
 )
 def test_a_schema_that_the_template_trips_over_is_shown_in_a_plainer_way(schema):
     listing = (
-        "{% for t in tools or [] %}{{ t.function.description }}{% for k, p in t.function.parameters.properties.items() %}"
+        "{% for t in tools or [] %}{{ t.function.description }}"
+        "{% for k, p in t.function.parameters.properties.items() %}"
         "{{ k + ':' + p.type }}{{ p.description }};{% endfor %}{% endfor %}"
     )
     prompt = render(signed("<tool_call>", listing + CALLS), [HELLO], [WEATHER, Tool("odd", schema, strict=False)])

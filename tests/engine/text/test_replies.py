@@ -126,7 +126,8 @@ def walk(start, text, fragments, closers, rng):
             assert legal or reader.complete, text
             if not (options := [chr(byte) for byte in range(128) if legal >> byte & 1]):
                 return text if reader.complete else None
-            assert reader.consume_bytes((fragment := rng.choice(options)).encode())
+            fragment = rng.choice(options)
+            assert reader.consume_bytes(fragment.encode())
         text += fragment
     return None
 
