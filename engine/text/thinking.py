@@ -70,7 +70,9 @@ HARMONY = ThinkingFormat(
     aside_header="<|channel|>commentary<|message|>",
     reserved=("<|end|>", "<|start|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|call|>"),
 )
-GEMMA4 = ThinkingFormat("gemma4", ("gemma4",), r"<\|channel>thought", "<|channel>thought\n", "<channel|>", takes_asides=True)
+GEMMA4 = ThinkingFormat(
+    "gemma4", ("gemma4",), r"<\|channel>thought", "<|channel>thought\n", "<channel|>", takes_asides=True
+)
 MISTRAL = ThinkingFormat("mistral", ("mistral",), r"\[THINK\]", "[THINK]", "[/THINK]", unswitched=True, as_block=True)
 
 # The first row whose sign is found in the chat template wins.

@@ -159,12 +159,12 @@ GRANITE3 = ToolFormat(
     "granite",
     ("granite",),
     r"(?s)\A(?=.*<\|start_of_role\|>).*<\|tool_call\|>",
-    openings=("<|tool_call|>[", "<tool_call>["),
+    openings=("<|tool_call|>[", "<tool_call>[", "<function_call>["),
     heads=(_JSON_HEAD,),
     tails=("}",),
     separators=(", ",),
     closings=("]",),
-    triggers=("<|tool_call|>", "<tool_call>"),
+    triggers=("<|tool_call|>", "<tool_call>", "<function_call>"),
     result=None,
 )
 PHI4_MINI = replace(
@@ -210,9 +210,14 @@ HARMONY = ToolFormat(
     after_text=False,
     reserved=("<|constrain|>", "<|call|>"),
 )
-# For a template that shows none of the others. Without the advice, small models repeat the call or its result.
+# For a template that shows none of the others. After a bare result, a small model repeats its call for ever.
 GENERIC = replace(
-    HERMES, name="generic", parsers=(), sign="", advice="Use this result to answer in plain words, if it is enough."
+    HERMES,
+    name="generic",
+    parsers=(),
+    sign="",
+    result="The function returned:\n{}\n",
+    advice="If that answers my question, tell me the answer in words.",
 )
 
 # The first row whose sign is found in the chat template wins, and so does the first with a parser's name.
