@@ -1,4 +1,4 @@
-"""Writes a conversation for one chat template. What the template cannot render becomes text in the format's spelling."""
+"""Writes a conversation for one chat template. What that cannot render becomes text in the format's spelling."""
 
 import hashlib
 import json
@@ -100,7 +100,7 @@ class HistoryWriter:
     def _with_texts(self, messages: Sequence[Message]) -> list[Message]:
         """Calls and results that the template cannot take become text."""
         written: list[Message] = []
-        for before, message in zip([None, *messages], messages, strict=False):
+        for before, message, after in zip([None, *messages], messages, [*messages[1:], None], strict=False):
             if message.calls and not self.can.calls:
                 calls = self.format.write([self._call(call) for call in message.calls], self._escape)
                 written.append(replace(_extended(message, calls), calls=()))
@@ -109,7 +109,8 @@ class HistoryWriter:
             else:
                 if before is None or before.role != "tool":  # results share a turn, as many templates want
                     written.append(Message("user"))
-                written[-1] = _extended(written[-1], (self.format.result or "{}").format(message.content))
+                advice = "" if after and after.role == "tool" else self.format.advice
+                written[-1] = _extended(written[-1], (self.format.result or "{}").format(message.content), advice)
         return written
 
     def _takes_result(self, before: Message | None) -> bool:
@@ -118,8 +119,8 @@ class HistoryWriter:
 
     def _message(self, message: Message) -> Json:
         content, thought, thinking = message.content, message.thinking, self._thinking
-        if thinking and thinking.answer_headers and message.calls and content and thought:
-            content, thought = "", f"{thought}\n\n{content}"  # Harmony's template has one place for both
+        if thinking and thinking.takes_asides and message.calls and content:
+            content, thought = "", "\n\n".join(filter(None, [thought, content]))
         written: Json = {"role": message.role, "content": Rendered(content)}
         if message.name is not None:
             written["name"] = message.name

@@ -33,6 +33,7 @@ class ToolFormat:
     reserved: tuple[str, ...] = ()  # further texts that free text cannot hold
     layout: str = "json"  # of the arguments
     result: str | None = "<tool_response>\n{}\n</tool_response>"  # as a user's text; None where a role takes results
+    advice: str = ""  # follows such results
     tools_in_system: bool = False  # the template takes the tools as JSON text in the system message's `tools`
     type_lists: bool = True  # the template can render a parameter whose `type` is a list
 
@@ -129,7 +130,7 @@ LLAMA3 = ToolFormat(
     heads=_llama_heads(),
     tails=("}", "\n}", "}}", "</function>"),
     separators=("; ", "\n"),
-    triggers=('{"name": "', '{"type": "function", '),
+    triggers=('{"name": "', '{"type": "function", ', '{\n    "type": "function"', "<function=", "<|python_tag|>"),
     after_text=False,
     reserved=("<|python_tag|>",),
 )
@@ -158,12 +159,12 @@ GRANITE3 = ToolFormat(
     "granite",
     ("granite",),
     r"(?s)\A(?=.*<\|start_of_role\|>).*<\|tool_call\|>",
-    openings=("<|tool_call|>[", "<tool_call>["),
+    openings=("<|tool_call|>[", "<tool_call>[", "<function_call>["),
     heads=(_JSON_HEAD,),
     tails=("}",),
     separators=(", ",),
     closings=("]",),
-    triggers=("<|tool_call|>", "<tool_call>"),
+    triggers=("<|tool_call|>", "<tool_call>", "<function_call>"),
     result=None,
 )
 PHI4_MINI = replace(
@@ -215,7 +216,8 @@ GENERIC = replace(
     name="generic",
     parsers=(),
     sign="",
-    result="The function returned:\n{}\n\nIf that answers my question, tell me the answer in words.",
+    result="The function returned:\n{}\n",
+    advice="If that answers my question, tell me the answer in words.",
 )
 
 # The first row whose sign is found in the chat template wins, and so does the first with a parser's name.
