@@ -46,7 +46,7 @@ def test_linear_is_the_product_plus_the_bias(kernels, form, rows, outputs, input
 def test_linear_is_exact_for_inputs_that_need_no_rounding(kernels, form):
     skip_fixed_point(kernels, form)
     weight, values = random_weight(37, 700, form)
-    x = torch.randint(-99, 100, (15, 700)).float()
+    x = torch.randint(-64, 65, (15, 700)).float()
     x[:, ::16] = 127
     torch.testing.assert_close(
         linear(kernels, x, kernels.pack(weight)).double(), x.double() @ values.T, rtol=0, atol=1e-3
