@@ -105,8 +105,8 @@ HERMES = ToolFormat(
     "hermes",
     ("hermes", "qwen3_json", "granite4"),
     r"(?s)\A(?!.*(?:<function=|<arg_key>|<invoke |<tool_calls>)).*<tool_call>",  # others use the tag too
-    heads=(f"<tool_call>\n{_JSON_HEAD}",),
-    tails=("}\n</tool_call>",),
+    heads=(f"<tool_call>\n{_JSON_HEAD}", f"<tool_call>{_JSON_HEAD}"),  # the second is SmolLM3's
+    tails=("}\n</tool_call>", "}</tool_call>"),
     separators=("\n",),
     triggers=("<tool_call>",),
     reserved=("</tool_call>",),
