@@ -19,7 +19,7 @@ class _Place(NamedTuple):
 class ThinkingMeter:
     def __init__(self, budget: ThinkingBudget, vocabulary: Vocabulary, prompt_length: int) -> None:
         self._budget = budget.tokens
-        self._opening, self._closing = budget.opening.lstrip().encode(), budget.closing.encode()
+        self._opening, self._closing = budget.opening.encode(), budget.closing.encode()
         self._vocabulary = vocabulary
         self._read = prompt_length
         self._place: _Place | None = _Place(b"", None if budget.opening else 0)  # None once no thinking can come
@@ -47,7 +47,6 @@ class ThinkingMeter:
     def _next(self, text: bytes, spent: int | None) -> _Place | None:
         if spent is not None:
             return None if self._closing in text else _Place(text[-len(self._closing) :], spent + 1)
-        text = text.lstrip()
-        if text.startswith(self._opening):
+        if text.startswith(self._opening):  # at the very start, or the router takes it for content
             return self._next(text.removeprefix(self._opening), -1)  # the mark's own token is free
         return _Place(text, None) if self._opening.startswith(text) else None

@@ -4,9 +4,9 @@ import secrets
 from collections.abc import Sequence
 
 from deployments.router.dialects.chunks import common_piece, join_common
-from deployments.router.dialects.logprobs import chat_logprobs, ranked_logprobs
+from deployments.router.dialects.logprobs import PromptLogprobs, chat_logprobs
 from deployments.router.http.encoding import Json
-from engine.protocol import Logprobs, Output, Request
+from engine.protocol import Output, Request
 from engine.text.events import Arguments, CallStart, Content, Event, Thinking
 from engine.vocabulary import Vocabulary
 
@@ -24,14 +24,14 @@ class ChatWriter:
         self._thinking_fields = _THINKING_FIELDS if thinking else ()
         self._may_call = may_call
         self._called = False
-        self._prompt_scores: list[Logprobs] = []
+        self._prompt_logprobs = PromptLogprobs(vocabulary, request.prompt, None if index else request.prompt_logprobs)
 
     def openings(self) -> list[Json]:
         piece = common_piece(self._index, (), None, None, self._token_ids)
         return [piece | {"delta": {"role": "assistant", "content": None if self._may_call else ""}}]
 
     def piece(self, output: Output, events: Sequence[Event]) -> Json | None:
-        self._prompt_scores += output.prompt_logprobs
+        self._prompt_logprobs.add(output.prompt_logprobs)
         delta, wants_logprobs = self._delta(events), self._request.logprobs is not None
         if not (delta or output.finish or (output.tokens and (wants_logprobs or self._token_ids))):
             return None
@@ -52,9 +52,7 @@ class ChatWriter:
         return join_common(pieces) | {"message": message}
 
     def reply_fields(self) -> Json:
-        if (count := self._request.prompt_logprobs) is None:
-            return {}
-        return {"prompt_logprobs": ranked_logprobs(self._vocabulary, self._request.prompt, self._prompt_scores, count)}
+        return self._prompt_logprobs.fields()
 
     def _delta(self, events: Sequence[Event]) -> Json:
         delta: Json = {}

@@ -15,6 +15,7 @@ from engine.text.prompts import PromptEncoder
 from engine.vocabulary import Vocabulary
 
 MAX_TOKENS_IN_ALL = 1 << 21  # of a request with several prompts
+MAX_WORD_TOKENS = 64  # at each position, the worker looks up one run for every length that a bad word has
 
 _SEED_BITS = 63
 _SAMPLING_FIELDS = (
@@ -93,8 +94,9 @@ class ChoiceBuilder:
         runs: dict[tuple[int, ...], None] = {}
         for index, word in enumerate(words):
             bare, spaced = (tuple(self._vocabulary.encode(space + word.lstrip())) for space in ("", " "))
-            if not bare:
-                raise RequestError(f"bad_words[{index}] has no tokens.", f"bad_words[{index}]")
+            if not 0 < len(bare) <= MAX_WORD_TOKENS:
+                param = f"bad_words[{index}]"
+                raise RequestError(f"{param} has {len(bare)} tokens, and must have 1 to {MAX_WORD_TOKENS}.", param)
             runs |= {bare: None, spaced: None}
         return tuple(runs)
 
@@ -104,7 +106,10 @@ class ChoiceBuilder:
         if kept == 0:
             raise RequestError("truncate_prompt_tokens cannot be 0.", "truncate_prompt_tokens")
         if kept < 0:
-            kept = max(self._max_model_len() - (params.max_tokens or 1), 1)
+            asked = params.default_tokens if params.max_tokens is None else params.max_tokens
+            if (kept := self._max_model_len() - max(asked or 1, params.options.min_tokens)) < 1:
+                param = params.field_name("max_tokens")
+                raise RequestError(f"{param} fills the context, so truncation would keep none of the prompt.", param)
         return prompt[-kept:] if params.options.truncation_side == "left" else prompt[:kept]
 
     def _max_tokens(self, params: GenerationParams, prompt: Sequence[int]) -> int:
@@ -112,7 +117,7 @@ class ChoiceBuilder:
         self._check_prompt(prompt, limit, params.field_name("messages"))
         left, max_tokens, min_tokens = limit - length, params.max_tokens, params.options.min_tokens
         if max_tokens is None:
-            max_tokens = min(left, params.default_tokens or left, self._plan.max_new_tokens or left)
+            max_tokens = min(left, params.default_tokens or left, max(self._plan.max_new_tokens or left, min_tokens))
         elif params.may_end_with_context:
             max_tokens = min(max_tokens, left)
         if max_tokens > left:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from deployments.router.dialects.chunks import common_piece, join_common
-from deployments.router.dialects.logprobs import ranked_logprobs, text_logprobs
+from deployments.router.dialects.logprobs import PromptLogprobs, text_logprobs
 from deployments.router.http.encoding import Json
 from engine.protocol import Logprobs, Output, Request
 from engine.text.events import Content, Event
@@ -29,8 +29,7 @@ class CompletionWriter:
         self._echoes = echo is not None
         self._echo = echo or Echo("", [])
         self._offsets = TextOffsets(vocabulary, request.stopping.skip_special_tokens, len(self._echo.text))
-        self._prompt_logprobs = prompt_logprobs
-        self._prompt_scores: list[Logprobs] = []
+        self._prompt_logprobs = PromptLogprobs(vocabulary, request.prompt, prompt_logprobs)
         self._scored = 0  # prompt tokens whose logprobs have been told
         self._opened = False
 
@@ -39,8 +38,7 @@ class CompletionWriter:
 
     def piece(self, output: Output, events: Sequence[Event]) -> Json | None:
         text = "".join([event.text for event in events if isinstance(event, Content)])
-        if self._prompt_logprobs is not None:
-            self._prompt_scores += output.prompt_logprobs
+        self._prompt_logprobs.add(output.prompt_logprobs)
         wants_logprobs = self._request.logprobs is not None
         has_details = output.prompt_logprobs or (output.tokens and (wants_logprobs or self._token_ids))
         if not (text or has_details or output.finish):
@@ -57,11 +55,7 @@ class CompletionWriter:
         choice = join_common(pieces) | {"text": "".join(piece["text"] for piece in pieces)}
         if self._token_ids:
             choice["prompt_token_ids"] = self._request.prompt
-        if (count := self._prompt_logprobs) is not None:
-            choice["prompt_logprobs"] = ranked_logprobs(
-                self._vocabulary, self._request.prompt, self._prompt_scores, count
-            )
-        return choice
+        return choice | self._prompt_logprobs.fields()
 
     def reply_fields(self) -> Json:
         return {}

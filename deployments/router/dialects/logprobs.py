@@ -45,19 +45,32 @@ def text_logprobs(
     }
 
 
-def ranked_logprobs(
-    vocabulary: Vocabulary, prompt: Sequence[int], logprobs: Sequence[Logprobs], alternatives: int
-) -> list[Json | None]:
-    """vLLM's `prompt_logprobs`: for each token but the first, itself and then the likeliest, by id."""
+class PromptLogprobs:
+    """vLLM's `prompt_logprobs`: for each token but the first, itself and then the likeliest, by id.
 
-    def entries(token: int, scores: Logprobs) -> Json:
-        ranked = {each: (logprob, rank) for rank, (each, logprob) in enumerate(scores.top[:alternatives], 1)}
+    They are written step by step, since those of a whole long prompt would hold the event loop for seconds.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], alternatives: int | None) -> None:
+        self._vocabulary = vocabulary
+        self._prompt = prompt
+        self._alternatives = alternatives  # None if they are not asked for
+        self._entries: list[Json | None] = [None]
+
+    def add(self, logprobs: Sequence[Logprobs]) -> None:
+        if self._alternatives is not None:
+            for scores in logprobs:
+                self._entries.append(self._entry(self._prompt[len(self._entries)], scores))
+
+    def fields(self) -> Json:
+        return {} if self._alternatives is None else {"prompt_logprobs": self._entries}
+
+    def _entry(self, token: int, scores: Logprobs) -> Json:
+        ranked = {each: (logprob, rank) for rank, (each, logprob) in enumerate(scores.top[: self._alternatives], 1)}
         return {
-            str(each): {"logprob": _finite(logprob), "rank": rank, "decoded_token": token_name(vocabulary, each)}
+            str(each): {"logprob": _finite(logprob), "rank": rank, "decoded_token": token_name(self._vocabulary, each)}
             for each, (logprob, rank) in ({token: (scores.logprob, scores.rank)} | ranked).items()
         }
-
-    return [None, *(entries(token, scores) for token, scores in zip(prompt[1:], logprobs, strict=True))]
 
 
 def token_name(vocabulary: Vocabulary, token: int) -> str:

@@ -8,7 +8,7 @@ from deployments.router.dialects.job import Job
 from deployments.router.dialects.messages_writer import MessagesWriter, thinking_in
 from deployments.router.dialects.params import GenerationParams
 from deployments.router.dialects.schemas import messages as schemas
-from deployments.router.dialects.schemas.generation import MAX_TOOLS
+from deployments.router.dialects.schemas.generation import MAX_MESSAGES, MAX_TOOLS
 from deployments.router.http.caller import Caller
 from deployments.router.http.encoding import Json
 from engine.errors import RequestError
@@ -57,8 +57,10 @@ def _conversation(body: schemas.MessagesRequest) -> Conversation:
     blocks = [body.system] if isinstance(body.system, str) else [block.text for block in body.system]
     texts = (text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text for text in blocks)
     system = "\n".join(filter(None, texts))
-    messages = [Message("system", system)] if system else []
-    messages += [message for turn in body.messages for message in _messages(turn)]
+    said = [message for turn in body.messages for message in _messages(turn)]
+    if len(said) > MAX_MESSAGES:
+        raise RequestError(f"There are {len(said)} turns and results, and the limit is {MAX_MESSAGES}.", "messages")
+    messages = [Message("system", system), *said] if system else said
     if not messages:
         raise RequestError("`messages` holds no text.", "messages")
     last = messages[-1]
@@ -77,8 +79,9 @@ def _conversation(body: schemas.MessagesRequest) -> Conversation:
 
 
 def _tools(body: schemas.MessagesRequest) -> list[Tool]:
-    """Those on offer at the conversation's end."""
+    """Those on offer at the conversation's end. A later definition replaces an earlier one."""
     declared = [(f"tools[{index}]", tool) for index, tool in enumerate(body.tools)]
+    added: dict[str, tuple[str, schemas.CustomTool]] = {}
     removed: dict[str, bool] = {}
     for number, turn in enumerate(body.messages):
         for index, block in enumerate(turn.blocks):
@@ -86,14 +89,16 @@ def _tools(body: schemas.MessagesRequest) -> list[Tool]:
                 case schemas.ToolChange(tool=schemas.ToolReference(name=name)):
                     removed[name] = block.type == "tool_removal"
                 case schemas.ToolChange(tool=schemas.ToolDefinition(definition=schemas.CustomTool() as tool)):
-                    declared.append((f"messages[{number}].content[{index}].tool.definition", tool))
+                    added[tool.name] = f"messages[{number}].content[{index}].tool.definition", tool
                     removed[tool.name] = block.type == "tool_removal"
-    if len(declared) > MAX_TOOLS:
-        raise RequestError(f"There are {len(declared)} tools in all, and the limit is {MAX_TOOLS}.", "tools")
+    offered = [added.pop(tool.name, (param, tool)) for param, tool in declared if isinstance(tool, schemas.CustomTool)]
+    offered += added.values()
+    if len(offered) > MAX_TOOLS:
+        raise RequestError(f"There are {len(offered)} tools in all, and the limit is {MAX_TOOLS}.", "tools")
     return [
         Tool(tool.name, tool.input_schema, tool.description, tool.strict, f"{param}.input_schema")
-        for param, tool in declared
-        if isinstance(tool, schemas.CustomTool) and not removed.get(tool.name)
+        for param, tool in offered
+        if not removed.get(tool.name)
     ]
 
 

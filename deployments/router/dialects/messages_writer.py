@@ -46,8 +46,8 @@ class MessagesWriter(PartWriter):
         yield {"type": "content_block_start", "index": part.index, "content_block": block}
 
     def grew(self, part: Part, text: str) -> Iterator[Json]:
-        if not (part.kind == "thinking" and self._hides_thinking):
-            yield _delta(part, *_DELTAS[part.kind], text)
+        # Hidden thinking still sends deltas, since clients and proxies give up on a stream that is silent for long.
+        yield _delta(part, *_DELTAS[part.kind], "" if part.kind == "thinking" and self._hides_thinking else text)
 
     def closed(self, part: Part) -> Iterator[Json]:
         if part.kind == "thinking":

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from deployments.router.dialects.usage import Tally
 from deployments.router.http import encoding
@@ -29,9 +29,9 @@ class Part:
         return "".join(self.pieces)
 
     def arguments(self, partial: Literal["on", "trailing-strings"] = "on") -> dict[str, Any]:
-        """Of a call that was cut short, those that are there."""
+        """Of a call that was cut short, those that are there. A number that no float holds becomes `"Infinity"`."""
         try:
-            return from_json(self.text, allow_partial=partial)
+            return from_json(to_json(from_json(self.text, allow_partial=partial), inf_nan_mode="strings"))
         except ValueError:
             return {}
 

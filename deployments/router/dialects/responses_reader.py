@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from pydantic_core import to_json
+
 from deployments.router.dialects.constraints import Schema, answer_grammar
 from deployments.router.dialects.history import call_arguments, template_role, thinking_switches
 from deployments.router.dialects.intake import Intake
@@ -18,6 +20,8 @@ from engine.errors import RequestError
 from engine.grammar import spec
 from engine.protocol import Request
 from engine.text.conversation import TEXT_ARGUMENT, Call, Conversation, Message, Named, Tool, ToolChoice
+
+MAX_REPEATED_BYTES = 2 << 20  # of a field that the reply repeats: it is held until then, and a stream says it thrice
 
 _FIELD_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "reasoning_effort": "reasoning.effort"}
 _REPEATED = {"instructions", "tool_choice", "parallel_tool_calls", "text", "metadata"}
@@ -53,13 +57,17 @@ def read_responses(intake: Intake, body: schemas.ResponsesRequest, caller: Calle
 
 def _repeated(body: schemas.ResponsesRequest, request: Request) -> Json:
     """The settings that a response tells, as they are in force."""
-    return body.model_dump(include=_REPEATED, exclude_none=True, by_alias=True) | {
+    repeated = body.model_dump(include=_REPEATED, exclude_none=True, by_alias=True) | {
         "tools": [tool.model_dump(exclude_none=True) for tool in body.tools if not isinstance(tool, LeftOut)],
         "reasoning": {"effort": body.reasoning.effort},
         "temperature": request.sampling.temperature,
         "top_p": request.sampling.top_p,
         "max_output_tokens": request.stopping.max_tokens,
     }
+    for name in "tools", "text", "metadata":  # the prompt need not hold these, so its limit does not bound them
+        if len(to_json(repeated[name])) > MAX_REPEATED_BYTES:
+            raise RequestError(f"`{name}` is larger than the limit of {MAX_REPEATED_BYTES >> 20} MiB.", name)
+    return repeated
 
 
 def _flat_name(namespace: str | None, name: str) -> str:
@@ -68,16 +76,9 @@ def _flat_name(namespace: str | None, name: str) -> str:
 
 
 def _declared(body: schemas.ResponsesRequest) -> Iterator[tuple[Tool, Callee]]:
+    items = enumerate(() if isinstance(body.input, str) else body.input)
     lists = [("tools", body.tools)]
-    lists += (
-        [
-            (f"input[{at}].tools", item.tools)
-            for at, item in enumerate(body.input)
-            if isinstance(item, schemas.MoreTools)
-        ]
-        if isinstance(body.input, list)
-        else []
-    )
+    lists += [(f"input[{at}].tools", item.tools) for at, item in items if isinstance(item, schemas.MoreTools)]
     members: list[tuple[schemas.FunctionTool | schemas.CustomTool, schemas.Namespace | None, str]] = []
     for place, tools in lists:
         for index, tool in enumerate(tools):

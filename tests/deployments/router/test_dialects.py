@@ -12,8 +12,8 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from deployments.router.backend import Unavailable
-from engine.protocol import Finish
-from test_support.api import HELLO, chunks_of, events_of, saying, tokens_of
+from engine.protocol import Finish, Logprobs
+from test_support.api import HELLO, ScriptedBackend, chunks_of, events_of, refusal_of, saying, serve, tokens_of
 
 DIALECTS = ["chat", "respond", "message"]
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -228,3 +228,41 @@ def test_a_refusal_has_its_id_in_the_header_and_the_log(agent, caplog):
     with caplog.at_level(logging.WARNING, "forerun"):
         response = agent.chat(model="other")
     assert response.headers["x-request-id"] in caplog.text
+
+
+@pytest.mark.parametrize("dialect", ["respond", "message"])
+@pytest.mark.parametrize("field", [{"n": 2}, {"logprobs": True}, {"guided_regex": "a"}, {"max_completion_tokens": 5}])
+def test_a_field_that_only_chat_honours_is_refused_elsewhere(agent, dialect, field):
+    assert [refusal_of(getattr(agent, dialect)(**field))["param"]] == [*field]
+    assert getattr(agent, dialect)(n=1, logprobs=False).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("dialect", "limit"), [("chat", "max_tokens"), ("respond", "max_output_tokens"), ("message", "max_tokens")]
+)
+def test_a_prompt_is_not_truncated_to_nothing_for_a_limit_past_the_context(agent, dialect, limit):
+    assert refusal_of(getattr(agent, dialect)(truncate_prompt_tokens=-1, **{limit: 32_000}))["param"] == limit
+
+
+@pytest.mark.parametrize(("fields", "room"), [({}, 16), ({"max_tokens": 0}, 1), ({"max_tokens": 30}, 30)])
+def test_truncation_leaves_room_for_the_limit_that_is_in_force(agent, api_plan, fields, room):
+    assert agent.complete([5] * 3000, truncate_prompt_tokens=-1, **fields).status_code == 200
+    assert len(agent.backend.requests[-1].prompt) == api_plan.max_model_len - room
+
+
+def test_the_models_default_limit_gives_way_to_min_tokens(api_plan):
+    with serve(replace(api_plan, max_new_tokens=8), ScriptedBackend()) as api:
+        assert api.chat(min_tokens=20).status_code == 200
+    assert api.backend.requests[-1].stopping.max_tokens == 20
+
+
+def test_a_bad_word_has_a_bounded_number_of_tokens(agent):
+    assert refusal_of(agent.chat(bad_words=["~" * 64, "~" * 65]))["param"] == "bad_words[1]"
+
+
+def test_prompt_logprobs_do_not_depend_on_how_the_prompt_is_cut_into_steps(agent):
+    scores = tuple(Logprobs(-float(rank), ((9, -0.5),), rank) for rank in (2, 3, 4))
+    agent.backend.play({"prompt_logprobs": scores[:1]}, {"prompt_logprobs": scores[1:]}, *saying("a"))
+    first, *others = agent.complete([4, 5, 6, 7], prompt_logprobs=0).json()["choices"][0]["prompt_logprobs"]
+    ranks = [{token: entry["rank"] for token, entry in each.items()} for each in others]
+    assert (first, ranks) == (None, [{"5": 2}, {"6": 3}, {"7": 4}])

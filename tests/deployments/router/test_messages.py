@@ -10,7 +10,7 @@ from anthropic.types import ErrorResponse
 from deployments.router.backend import Unavailable
 from deployments.settings.api_keys import read_api_keys
 from engine.protocol import Finish
-from test_support.api import HELLO, ScriptedBackend, saying, serve
+from test_support.api import HELLO, ScriptedBackend, events_of, saying, serve
 
 ASKED = {"model": "tiny", "max_tokens": 100}
 
@@ -90,6 +90,24 @@ def test_tools_may_come_and_go_within_the_conversation(agent):
     assert re.findall(r'"name": "(\w+)"', agent.last_prompt()) == ["kept", "new"]
 
 
+def test_a_tool_that_is_defined_again_keeps_its_place(agent):
+    again = {"type": "tool_definition", "definition": tool("first") | {"description": "Newer"}}
+    turn = {"role": "system", "content": [{"type": "tool_addition", "tool": again}] * 2}
+    assert agent.message([*HELLO, turn], tools=[tool("first"), tool("last")]).status_code == 200
+    assert re.findall("first|Newer|last", agent.last_prompt()) == ["first", "Newer", "last"]
+
+
+def test_a_stream_is_not_silent_during_omitted_thinking(agent):
+    agent.backend.play(*saying("<think>the cat sat</think>\n\nHi"))
+    events = events_of(agent.message(thinking={"type": "adaptive", "display": "omitted"}, stream=True))
+    assert [event.get("delta") for event in events].count({"type": "thinking_delta", "thinking": ""}) >= 3
+
+
+def test_a_number_that_no_float_holds_does_not_fail_the_reply(agent):
+    agent.backend.play(*saying('<tool_call>\n{"name": "f", "arguments": {"a": [1e999], "b": 2.5}}\n</tool_call>'))
+    assert agent.message(tools=[tool("f")]).json()["content"][0]["input"] == {"a": ["Infinity"], "b": 2.5}
+
+
 def test_a_failed_result_says_so(agent):
     agent.message(
         user({"type": "tool_result", "tool_use_id": "a", "is_error": True, "content": [{"type": "text", "text": "no"}]})
@@ -109,6 +127,7 @@ def test_a_failed_result_says_so(agent):
         ({"tools": [{"name": "a"}]}, r"^tools\[0\].input_schema: "),
         ({"tool_choice": {"type": "any"}}, "needs a tool"),
         ({"tool_choice": {"type": "tool"}}, "^tool_choice.name: "),
+        ({"messages": user(*[{"type": "tool_result", "tool_use_id": ""}] * 32_769)}, "the limit is 32768"),
         ({"mcp_servers": [{}]}, "^mcp_servers: "),
     ],
 )

@@ -77,7 +77,7 @@ def test_a_call_in_the_thinking_is_none_and_the_thinking_can_be_sent_back(thinke
     assert (message.reasoning_content, message.content, len(message.tool_calls)) == (f"Try {CALL}", None, 1)
     assert choice.finish_reason == "tool_calls"
     thinker.client.chat.completions.create(model="tiny", messages=[*HELLO, message, *HELLO])
-    assert f"assistant:<think>Try {CALL}</think>;" in thinker.last_prompt()
+    assert f"assistant:<think>Try {CALL}</think>{CALL};" in thinker.last_prompt()
 
 
 @pytest.mark.parametrize(
@@ -132,11 +132,14 @@ def test_a_fault_in_the_grammar_is_still_blamed_on_its_field(thinker):
     assert refusal_of(thinker.chat(reasoning_effort="some"))["param"] == "reasoning_effort"
 
 
-@pytest.mark.parametrize("variables", [{"opened": True, "stubborn": True}, {"enable_thinking": True}])
-def test_thinking_that_cannot_be_declined_is_an_error(thinker, variables):
-    assert (
-        refusal_of(thinker.chat(reasoning_effort="none", chat_template_kwargs=variables))["param"] == "reasoning_effort"
-    )
+def test_thinking_that_the_template_opens_regardless_is_closed_in_the_prompt(thinker):
+    thinker.chat(reasoning_effort="none", chat_template_kwargs={"opened": True, "stubborn": True})
+    assert thinker.last_prompt().endswith("assistant:<think>\n\n</think>\n\n")
+
+
+def test_thinking_cannot_be_both_on_and_off(thinker):
+    response = thinker.chat(reasoning_effort="none", chat_template_kwargs={"enable_thinking": True})
+    assert refusal_of(response)["param"] == "reasoning_effort"
 
 
 def test_completions_and_other_models_leave_the_tags_in_the_text(thinker, api):

@@ -141,8 +141,9 @@ def test_a_list_of_types_is_respelled_only_for_a_template_that_would_fail_on_it(
     assert json.loads(rendered(api_plan, template, messages=HELLO, tools=[tool])) == shown
 
 
-def test_auto_needs_a_template_with_tools(api):
-    assert refusal_of(api.chat(tools=TOOLS))["param"] == "tool_choice"
+def test_auto_works_without_a_template_for_tools(api):
+    api.backend.play(*saying(call("Oslo")))
+    assert api.chat(tools=TOOLS).json()["choices"][0]["finish_reason"] == "tool_calls"
 
 
 def test_a_schema_compiles_once_however_it_is_sent(api):

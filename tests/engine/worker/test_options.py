@@ -136,3 +136,10 @@ def test_thinking_is_closed_when_its_budget_is_spent_and_the_answer_goes_on(rig,
 def test_a_reply_that_does_not_open_with_thinking_has_no_budget(rig):
     request = rig.request(thinking_budget=ThinkingBudget(0, "<think>", "</think>"))
     assert rig.same_with_drafts(request) == rig.plain(rig.request())
+
+
+def test_a_tag_after_white_space_is_content_and_so_has_no_budget(rig):
+    options = {"spec": from_regex(" <think>[0-9]*</think>", "regex"), "max_tokens": 20}
+    options |= {"logit_bias": tuple((token, 50.0) for token in rig.vocabulary.encode("7"))}
+    request = rig.request(thinking_budget=ThinkingBudget(0, "<think>", "</think>"), **options)
+    assert rig.text(rig.plain(request)).startswith(" <think>777")

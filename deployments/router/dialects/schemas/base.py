@@ -31,7 +31,7 @@ class Fields(BaseModel):
         for name in given.keys() - cls._declared:
             if name in cls.unsupported:
                 if given[name] not in cls.unsupported[name]:
-                    raise refusal("This server does not support it", name)
+                    raise refusal("This route does not support it", name)
             elif isinstance(info.context, set):
                 info.context.add(name)
         return given
@@ -65,6 +65,19 @@ def by_type(union: Any, default: str | None = None) -> BeforeValidator:
         return member.model_validate(data, context=info.context)
 
     return BeforeValidator(pick)
+
+
+def at_most(limit: int) -> BeforeValidator:
+    """Counts an object's entries first. pydantic would count them only after making an error for each bad one."""
+
+    def count(data: Any) -> Any:
+        if isinstance(data, dict) and len(data) > limit:
+            raise PydanticCustomError(
+                "too_long", "It has {size} entries, and the limit is {limit}", {"size": len(data), "limit": limit}
+            )
+        return data
+
+    return BeforeValidator(count)
 
 
 def refusal(reason: str, field: str) -> PydanticCustomError:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import Field, ModelWrapValidatorHandler, StrictBool, StrictInt, model_validator
 
-from deployments.router.dialects.schemas.base import Fields, Items, refusal
+from deployments.router.dialects.schemas.base import Fields, Items, at_most, refusal
 from deployments.router.http.caller import ID_PATTERN
 
 MAX_CHOICES = 64
@@ -20,9 +20,22 @@ MAX_WORD_CHARACTERS = 256
 MAX_MESSAGES = 1 << 15
 MAX_TOOLS = 512
 NO_EFFECT = "Accepted, and changes nothing."
+# Chat's fields that responses and messages lack or spell otherwise, each with the values that ask for nothing.
+CHAT_ONLY: Mapping[str, tuple[object, ...]] = {
+    **dict.fromkeys(("guided_choice", "guided_grammar", "guided_json", "guided_regex", "response_format"), ()),
+    "logprob_token_ids": ([],),
+    "logprobs": (False,),
+    "max_completion_tokens": (),
+    "n": (1,),
+    "prompt_logprobs": (),
+    "reasoning_effort": (),
+    "return_token_ids": (False,),
+    "top_logprobs": (0,),
+}
 
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 StopString = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
 Stops = Annotated[Items[StopString], Field(max_length=MAX_STOPS)]
 Word = Annotated[str, Field(max_length=MAX_WORD_CHARACTERS)]
@@ -142,7 +155,7 @@ class Options(ModelRequest):
     repetition_penalty: float | None = Field(None, ge=1e-3, le=1e3)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_LISTED_TOKENS)
+    logit_bias: Annotated[dict[int, Bias], at_most(MAX_LISTED_TOKENS)] = Field({}, max_length=MAX_LISTED_TOKENS)
     bad_words: Items[Word] = Field([], max_length=MAX_BAD_WORDS)
 
     min_tokens: Count = 0
@@ -166,15 +179,6 @@ class Options(ModelRequest):
     user: str = Field("", description=NO_EFFECT)
     metadata: Any = Field(None, description=NO_EFFECT)
     prompt_cache_key: Any = Field(None, description=NO_EFFECT)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _count_biases_first(cls, data: Any) -> Any:
-        """pydantic would count them only after making an error for each bad one."""
-        biases = data.get("logit_bias") if isinstance(data, dict) else None
-        if isinstance(biases, dict) and len(biases) > MAX_LISTED_TOKENS:
-            raise refusal(f"It has {len(biases)} entries, and the limit is {MAX_LISTED_TOKENS}", "logit_bias")
-        return data
 
 
 class ThinkingOptions(Options):

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from deployments.router.dialects.schemas.base import Fields, Items, LeftOut, by_type, refusal
 from deployments.router.dialects.schemas.generation import (
+    CHAT_ONLY,
     MAX_MESSAGES,
     MAX_TOOLS,
     NO_EFFECT,
@@ -148,9 +149,10 @@ class OutputConfig(Fields):
 class MessagesRequest(ThinkingOptions):
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **ThinkingOptions.unsupported,
+        **CHAT_ONLY,
         "container": (),
         "mcp_servers": ([],),
-        "response_format": (),
+        "parallel_tool_calls": (True,),
     }
 
     messages: Items[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)

@@ -5,8 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from deployments.router.dialects.schemas.base import Fields, Items, LeftOut, by_type, refusal
+from deployments.router.dialects.schemas.base import Fields, Items, LeftOut, at_most, by_type, refusal
 from deployments.router.dialects.schemas.generation import (
+    CHAT_ONLY,
     MAX_MESSAGES,
     MAX_TOOLS,
     NO_EFFECT,
@@ -152,11 +153,11 @@ class Reasoning(Fields):
 class ResponsesRequest(ThinkingOptions):
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **ThinkingOptions.unsupported,
+        **CHAT_ONLY,
         "background": (False,),
         "context_management": ([],),
+        "max_tokens": (),
         "prompt": (),
-        "response_format": (),
-        "top_logprobs": (0,),
         "truncation": ("disabled",),
     }
 
@@ -171,7 +172,7 @@ class ResponsesRequest(ThinkingOptions):
     reasoning: Reasoning = Reasoning()
     max_output_tokens: int | None = Field(None, ge=1, description="The context's end may come first.")
     include: Items[str] = Field([])
-    metadata: dict[str, str] = Field({}, max_length=16, description="The reply repeats it.")
+    metadata: Annotated[dict[str, str], at_most(16)] = Field({}, description="The reply repeats it.")
     store: bool = Field(False, description=NO_EFFECT)
     client_metadata: Any = Field(None, description=NO_EFFECT)
 
