@@ -94,6 +94,19 @@ class ChatFormat:
         """Raises `RequestError`."""
         writer = self.for_tools if conversation.tools else self._plain
         prompt = writer.render(conversation, self._variables(conversation))
+        thoughts = self._thinking if writer.format.blank_thoughts else None
+        # With thinking off, the template writes them itself.
+        if (
+            thoughts
+            and any(each.calls for each in conversation.messages)
+            and not prompt.rstrip().endswith(thoughts.closing)
+        ):
+            blank = f"{thoughts.opening}\n\n{thoughts.closing}"
+            messages = [
+                replace(each, content=f"{blank}\n{each.content}".rstrip()) if each.calls else each
+                for each in conversation.messages
+            ]
+            prompt = writer.render(replace(conversation, messages=messages), self._variables(conversation))
         return Rendered(prompt + self._empty_thinking(conversation, prompt))
 
     def prepare(self, conversation: Conversation, answer: GrammarSpec | None, skip_special: bool) -> Prepared:

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from engine.errors import RequestError
@@ -100,18 +101,20 @@ class HistoryWriter:
     def _with_texts(self, messages: Sequence[Message]) -> list[Message]:
         """Calls and results that the template cannot take become text."""
         written: list[Message] = []
-        for before, message, after in zip([None, *messages], messages, [*messages[1:], None], strict=False):
-            if message.calls and not self.can.calls:
-                calls = self.format.write([self._call(call) for call in message.calls], self._escape)
-                written.append(replace(_extended(message, calls), calls=()))
-            elif message.role != "tool" or self._takes_result(written[-1] if written else None):
-                written.append(message)
+        for are_results, run in groupby(messages, lambda message: message.role == "tool"):
+            if are_results and not self._takes_result(written[-1] if written else None):
+                # Results share a turn, as many templates want.
+                results = ((self.format.result or "{}").format(message.content) for message in run)
+                written.append(_extended(Message("user"), *results, self.format.advice))
             else:
-                if before is None or before.role != "tool":  # results share a turn, as many templates want
-                    written.append(Message("user"))
-                advice = "" if after and after.role == "tool" else self.format.advice
-                written[-1] = _extended(written[-1], (self.format.result or "{}").format(message.content), advice)
+                written += map(self._with_calls_as_text, run)
         return written
+
+    def _with_calls_as_text(self, message: Message) -> Message:
+        if self.can.calls or not message.calls:
+            return message
+        calls = self.format.write([self._call(call) for call in message.calls], self._escape)
+        return replace(_extended(message, calls), calls=())
 
     def _takes_result(self, before: Message | None) -> bool:
         is_awaited = before is not None and (bool(before.calls) or before.role == "tool")

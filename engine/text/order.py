@@ -30,42 +30,46 @@ def with_results_in_place(messages: Sequence[Message], one_call: bool) -> list[M
 
 
 def _one_by_one(first: Message, *results: Message) -> Iterator[Message]:
-    waiting = list(results)
+    waiting = dict(enumerate(results))
+    places: dict[str | None, list[int]] = {}  # the earliest last
+    for place in reversed(waiting):
+        places.setdefault(results[place].call_id, []).append(place)
     for index, call in enumerate(first.calls):
         yield Message("assistant", calls=[call]) if index else replace(first, calls=[call])
-        if result := next((each for each in waiting if each.call_id == call.id), None):
-            waiting.remove(result)
-            yield result
-    yield from waiting if first.calls else [first]
+        if places.get(call.id):
+            yield waiting.pop(places[call.id].pop())
+    yield from waiting.values() if first.calls else [first]
 
 
 def in_accepted_order(messages: Sequence[Message], can: Abilities) -> list[Message]:
-    ordered: list[Message] = []
+    turns: list[list[Message]] = []
+    at_start = True  # there has been nothing but system messages
     for message in messages:
-        before = ordered[-1].role if ordered else None
+        before = turns[-1][0].role if turns else None
         joins = False
-        if message.role == "system" and all(each.role == "system" for each in ordered) and can.system:
-            joins = bool(ordered) and not can.systems
-        elif message.role == "system" and not (ordered and can.late_system):
+        if message.role == "system" and at_start and can.system:
+            joins = bool(turns) and not can.systems
+        elif message.role == "system" and not (turns and can.late_system):
             # A user's turn after a result would make many templates drop the thinking before it.
             message = replace(message, role="user")
             joins = before in ("user", "tool")
         elif message.role == before and before in ("user", "assistant"):
             joins = not can.repeats
         elif message.role == "user" and before == "tool" and not can.user_after_result:
-            ordered.append(_BRIDGE)
+            turns.append([_BRIDGE])
         elif message.role == "assistant" and before in (None, "system") and not can.assistant_first:
-            ordered.append(Message("user"))
-        if joins:
-            message = _joined(ordered.pop(), message)
-        ordered.append(message)
-    return ordered
+            turns.append([Message("user")])
+        at_start &= message.role == "system"
+        if not joins:
+            turns.append([])
+        turns[-1].append(message)
+    return [_joined(turn) if len(turn) > 1 else turn[0] for turn in turns]
 
 
-def _joined(first: Message, second: Message) -> Message:
+def _joined(turn: Sequence[Message]) -> Message:
     return replace(
-        first,
-        content="\n\n".join(filter(None, [first.content, second.content])),
-        thinking="\n\n".join(filter(None, [first.thinking, second.thinking])) or None,
-        calls=[*first.calls, *second.calls],
+        turn[0],
+        content="\n\n".join(each.content for each in turn if each.content),
+        thinking="\n\n".join(each.thinking for each in turn if each.thinking) or None,
+        calls=[call for each in turn for call in each.calls],
     )

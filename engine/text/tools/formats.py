@@ -35,6 +35,7 @@ class ToolFormat:
     result: str | None = "<tool_response>\n{}\n</tool_response>"  # as a user's text; None where a role takes results
     advice: str = ""  # follows such results
     tools_in_system: bool = False  # the template takes the tools as JSON text in the system message's `tools`
+    blank_thoughts: bool = False  # earlier calls need an empty thought before them, or the model calls for ever
     type_lists: bool = True  # the template can render a parameter whose `type` is a list
 
     @property
@@ -241,6 +242,8 @@ def shown_format(chat_template: str | None) -> ToolFormat:
     row = next(row for row in FORMATS if re.search(row.sign, source))
     if "only supports single tool-calls" in source:  # it would refuse the next turn otherwise
         row = replace(row, separators=())
+    if "xml_tools" in source:  # SmolLM3's, which drops all earlier thinking
+        row = replace(row, blank_thoughts=True)
     return replace(row, type_lists="json_to_python_type" not in source)  # that macro recurses for ever on "null"
 
 

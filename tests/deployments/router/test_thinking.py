@@ -183,3 +183,18 @@ def test_each_tag_may_be_one_token_special_or_not(tmp_path, special):
         assert token in allowed_tokens(matcher.mask())
         matcher.commit(token)
     assert matcher.exhausted
+
+
+@pytest.mark.parametrize("thinks", [True, False])
+def test_smollm3s_earlier_calls_follow_one_empty_thought(api_plan, thinks):
+    template = (
+        "{# xml_tools <tool_call> #}{% set blank = '' if enable_thinking else '<think>\\n\\n</think>\\n' %}"
+        "{% for message in messages %}{{ blank if message.role == 'assistant' }}{{ message.content }};{% endfor %}{{ blank }}"
+    )
+    said = {"role": "assistant", "reasoning": "So", "tool_calls": [{"id": "a", "function": {"name": "f"}}]}
+    with serve(
+        replace(api_plan, tokenizer=replace(api_plan.tokenizer, chat_template=template)), ScriptedBackend()
+    ) as api:
+        history = [*HELLO, said, {"role": "tool", "tool_call_id": "a", "content": "rain"}]
+        api.chat(history, tools=TOOLS, chat_template_kwargs={"enable_thinking": thinks})
+        assert f"Hello;<think>\n\n</think>\n{CALL};" in api.last_prompt()
