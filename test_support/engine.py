@@ -16,6 +16,7 @@ from engine.grammar.matcher import Matchers
 from engine.local import LocalEngine
 from engine.model.cache import KVCache, Slots
 from engine.model.decoder import Decoder
+from engine.model.rounding.target import load_target
 from engine.model.weights import load_weights
 from engine.plan import DraftSpec
 from engine.protocol import Capacity, Finish, Request, Sampling, Stopping
@@ -96,10 +97,12 @@ class Rig:
     `write(folder, **keys)` makes the target.
     """
 
-    def __init__(self, folder, kernels=None, dtype="bfloat16", write=write_tiny_model):
+    def __init__(self, folder, kernels=None, dtype="bfloat16", write=write_tiny_model, quantization=None):
         self.folder = write(folder / "target", dtype=dtype, vocab_size=544, eos_token_id=[2, 0])
         draft = write_tiny_model(folder / "draft", dtype=dtype, vocab_size=512, num_hidden_layers=1)
-        config = Config(str(self.folder), speculative_config=SpeculativeConfig(model=str(draft)))
+        config = Config(
+            str(self.folder), quantization=quantization, speculative_config=SpeculativeConfig(model=str(draft))
+        )
         self.plan = resolve(config)
         self.head = write_tiny_head(folder / "head", self.folder, draft_vocab=400, **{TAPS: [0, 1]})
         headed = dataclasses.replace(config, speculative_config=SpeculativeConfig(model=str(self.head)))
@@ -107,9 +110,10 @@ class Rig:
         self.kernels = kernels or load_kernels()
         self.vocabulary = Vocabulary.from_tokenizer(load_tokenizer(config))
         self.matchers = Matchers(self.vocabulary, self.plan.eos_ids, new_thread=Inline)
-        self.weights = load_weights(self.plan.target, config, self.kernels)
+        self.weights = load_target(self.plan, self.kernels)
         self._small = load_weights(self.plan.draft.model, config, self.kernels, bits=8)
-        self._rounded = self.weights if self.plan.target.quantization else self.weights.quantized(self.kernels, 4)
+        narrow = self.plan.target.quantization or quantization == "int4"
+        self._rounded = self.weights if narrow else self.weights.quantized(self.kernels, 4)
 
     def _draft(self, model, plan):
         match model:

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
@@ -27,6 +27,7 @@ _PIECES = (
     *("é", "ü", "ñ", "’", "€", "日", "本", "語", "你", "好", "😀", "🎉"),
 )
 _LOGIT_SPREAD = 2.5
+OUTLIERS = 5, 40, 61
 FAMILIES = ("llama", "mistral", "phi3", "qwen2", "qwen3")
 
 
@@ -92,6 +93,17 @@ def write_tiny_model(folder, family="llama", *, seed=0, dtype="float32", chat_te
     (folder / "config.json").write_text(json.dumps(config))
     tensors = {name: tensor.to(getattr(torch, dtype)) for name, tensor in _random_tensors(config, seed)}
     _save(tensors, folder, shards)
+    return folder
+
+
+def with_outliers(folder, factor=16):
+    """Enlarge a few weights of the layers' norms, as in trained models, so that a few inputs dominate each product."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    for name, tensor in tensors.items():
+        if name.endswith(("input_layernorm.weight", "post_attention_layernorm.weight")):
+            tensor /= factor**0.5
+            tensor[list(OUTLIERS)] = factor**0.5
+    _save(tensors, folder, 1)
     return folder
 
 

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from forerun_kernels.protocol import DeltaInputs, Routing, Rows, Runs
+from forerun_kernels.protocol import Columns, DeltaInputs, Routing, Rows, Runs
 from forerun_kernels.reference import ReferenceKernels
 from forerun_kernels.sampling import SampleRow, SampleRule
 from test_support.kernels import ACTIVATIONS, FLOATS, FORMATS, MINIFLOATS, ints, ordered_weight, random_weight
@@ -53,6 +53,16 @@ def _rounding(kernels, rng):
     weight = (torch.rand(_size(rng, 100), _size(rng, 400)) * 2 - 1).to(rng.choice(FLOATS))
     matrix = kernels.quantize(kernels.pack(weight), rng.choice([4, 8]), rng.choice([32, 64, 128]))
     yield _embedded(kernels, matrix, range(len(weight)))
+    group = rng.choice([32, 64, 128])
+    inputs = group * rng.randint(1, 3)
+    order = ints(rng.sample(range(inputs), inputs) + rng.sample(range(inputs), _size(rng, inputs) % inputs + 1))
+    source = kernels.pack(torch.rand(_size(rng, 100), inputs) * 2 - 1)
+    source = kernels.quantize(source, 8, 64) if rng.random() < 0.5 else source
+    out = torch.empty(inputs, source.outputs)
+    kernels.linear(
+        torch.eye(inputs), kernels.quantize(source, 4, group, Columns(torch.rand(len(order)) + 1, order)), out
+    )
+    yield out
 
 
 def _embedded(kernels, matrix, tokens):

@@ -219,3 +219,13 @@ def test_a_block_costs_each_rank_the_kv_of_what_it_runs(folder, draft_ranks, sha
     speculation = SpeculativeConfig(model=str(folder), draft_tensor_parallel_size=draft_ranks)
     plan = plan_of(folder, tensor_parallel_size=2, speculative_config=speculation)
     assert [shared_block_bytes(plan, shard) / block_bytes(plan.target, 16) for shard in Shard(0, 2).peers] == shares
+
+
+def test_only_an_unquantized_target_is_rounded_and_the_fingerprint_tells_how(folder):
+    plans = [plan_of(folder, quantization=flag) for flag in (None, "int8", "int4")]
+    assert [plan.target_bits for plan in plans] == [None, 8, 4]
+    assert all(plans[index - 1].model_fingerprint != plan.model_fingerprint for index, plan in enumerate(plans))
+    quantized, _ = quantize_checkpoint(folder, "gptq", 4, 32)
+    assert "quantized already, as gptq int4; drop the flag" in refusal(quantized, quantization="int4")
+    assert "int8 or int4 would round it" in refusal(folder, quantization="fp8")
+    assert "use one of int8, int4, awq" in refusal(folder, quantization="int3")

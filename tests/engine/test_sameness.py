@@ -12,6 +12,7 @@ from forerun_kernels.select import load_kernels
 from test_support.engine import Rig, accepted, drafted
 from test_support.families import HYBRIDS, MODELS, write_family
 from test_support.formats import FORMATS, write_quantized
+from test_support.models import with_outliers
 from test_support.sameness import check_sameness
 
 
@@ -52,6 +53,18 @@ def test_it_holds_for_every_format(tmp_path, name):
         if draw >= 3 and 0 < accepted(outputs) < drafted(outputs):
             break
     assert 0 < accepted(outputs) < drafted(outputs)
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+@pytest.mark.parametrize("name", ["smollm3", "qwen3-next"])
+def test_it_holds_for_a_target_that_is_rounded_at_load(tmp_path, name, quantization):
+    def write(folder, **keys):
+        return with_outliers(write_family(folder, name, **keys), 64)
+
+    rig = Rig(tmp_path, write=write, quantization=quantization)
+    outputs = [output for seed in range(6000, 6006) for output in check_sameness(rig, seed)[0]]
+    assert 0 < accepted(outputs) < drafted(outputs)
+    assert (rig.weights.layers[1].mixer.body.qkv.order is not None) == (quantization == "int4")
 
 
 def test_it_holds_on_the_reference_kernels(tmp_path):

@@ -6,7 +6,7 @@ import torch
 from torch import zeros
 
 from forerun_kernels.cpu import CpuKernels, extension
-from forerun_kernels.protocol import SILU, Activation, DeltaInputs, Minifloats, Quantized, Routing, Rows, Runs
+from forerun_kernels.protocol import SILU, Activation, Columns, DeltaInputs, Minifloats, Quantized, Routing, Rows, Runs
 from forerun_kernels.sampling import SampleRow, SampleRule
 from test_support.backends import CPU_NAMES, back_end
 from test_support.kernels import ints
@@ -24,6 +24,10 @@ def place(position=0, sequence=0, table=(0, 1)):
 
 def four_bit(code=0, groups=1, order=None):
     return Quantized(torch.full((2, 32), code).byte(), zeros(2, groups).half(), zeros(2, 1).byte(), 4, 32, order)
+
+
+def refine(order, group_size=32, columns=None):
+    cpu.quantize(cpu.pack(zeros(2, 32)), 4, group_size, Columns(torch.ones(columns or len(order)), ints(order)))
 
 
 def minifloats(bits=4, group_size=32, scales=torch.bfloat16, row_scales=2):
@@ -102,6 +106,11 @@ MALFORMED = {
     r"values has shape \[1, 5\]": lambda: delta_rule(values=5),
     "value_heads, key_dim": lambda: delta_rule(states=(2, 4, 3)),
     "quantized already": lambda: cpu.quantize(cpu.pack(four_bit()), 4, 32),
+    "order must name every input": lambda: refine([*range(31), 0]),
+    "and then only some of them": lambda: refine([*range(32), 32]),
+    "some of them once more": lambda: refine([*range(32), 3, 3]),
+    "whole groups of 64": lambda: refine([*range(32), 3], 64),
+    "importance has shape": lambda: refine([*range(32), 3], columns=32),
     "4 or 8 bits": lambda: cpu.quantize(matrix, 3, 32),
     "multiple of 32": lambda: cpu.quantize(matrix, 4, 48),
     "heads of 7": lambda: cpu.new_cache(1, 1, 1, 7, torch.float32),

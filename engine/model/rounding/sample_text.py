@@ -24,8 +24,8 @@ def largest_files(root: str, limit=10):
 ```
 
 The harbour was rebuilt in 1874, after a storm destroyed most of the fishing fleet. Under Governor Elena Marchetti, \
-trade with Portugal and West Africa grew rapidly, although the population (then about 23,500) remained poor. Historians \
-still disagree about whether the railway caused the decline or merely hastened it.
+trade with Portugal and West Africa grew rapidly, although the population (then about 23,500) remained poor. \
+Historians still disagree about whether the railway caused the decline or merely hastened it.
 
 A tank holds 360 liters and drains at 15 liters per minute. After 8 minutes, 360 - 15 * 8 = 240 liters remain, which \
 is 2/3 of the total. To solve $x^2 - 5x + 6 = 0$, we factor it as $(x - 2)(x - 3)$. Therefore, the answer is 2 or 3.
@@ -69,7 +69,8 @@ privacy. For example, a teacher might use it to plan lessons, while students lea
 
 User: If every cat in the room is black and Tom is not black, can Tom be one of those cats? Explain why.
 Assistant: No, because that would contradict the first statement. In other words, he must be either somewhere else or \
-a different kind of animal. Philosophers call this form of argument valid, since its conclusion follows from the premises.
+a different kind of animal. Philosophers call this form of argument valid, since its conclusion follows from the \
+premises.
 
 To fix the error, open the configuration file, set `timeout` to a larger value, and restart the server. This function \
 takes a sorted list and uses binary search, so its time complexity is O(log n).

@@ -74,5 +74,6 @@ def _calibrated(
 ) -> Iterator[Layer]:
     for layer in layers:
         exchange(None)
-        layer = layer.rounded(partial(rounder.to_4_bits, calibration.measure(layer)), rounder.kernels)
-        yield layer
+        rounded = layer.rounded(partial(rounder.to_4_bits, calibration.measure(layer)), rounder.kernels)
+        del layer  # before the next is loaded
+        yield rounded

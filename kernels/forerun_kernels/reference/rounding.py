@@ -11,6 +11,7 @@ from forerun_kernels.protocol import Columns, Quantized
 _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-24, 65504  # float16's
 # With 16 values, clipping the extremes often costs less than the coarser grid that would reach them.
 _COVERAGES = 1.04, 1.0, 0.96, 0.92, 0.88, 0.83
+_TENSORS = "codes", "scales", "zeros"
 
 
 def quantize(weight: Tensor, bits: int, group_size: int, columns: Columns | None = None) -> Quantized:
@@ -27,9 +28,7 @@ def quantize(weight: Tensor, bits: int, group_size: int, columns: Columns | None
 
 
 def joined(parts: Sequence[Quantized], dim: int, order: Tensor | None) -> Quantized:
-    codes, scales, zeros = (
-        torch.cat(each, dim) for each in zip(*((p.codes, p.scales, p.zeros) for p in parts), strict=True)
-    )
+    codes, scales, zeros = (torch.cat([getattr(part, name) for part in parts], dim) for name in _TENSORS)
     return Quantized(codes, scales, zeros, parts[0].bits, parts[0].group_size, order)
 
 

@@ -5,16 +5,17 @@ import logging
 from functools import partial
 
 import pytest
+import torch
 
 from benchmarks.deployments.checkpoints import write_copier
 from engine.config import Config, SpeculativeConfig
 from engine.grammar.spec import from_json_schema
 from test_support.engine import Answer, accepted, drafted
-from test_support.families import write_family
-from test_support.models import write_tiny_model
+from test_support.families import oracle_logprobs, write_family
+from test_support.models import with_outliers, write_tiny_model
 from test_support.quantized import quantize_checkpoint
 from test_support.ranks import Replica
-from test_support.sameness import check_sameness
+from test_support.sameness import MAX_MODEL_LEN, check_sameness
 
 EAGER = {"adaptive": False, "num_speculative_tokens": 4}
 
@@ -36,6 +37,23 @@ def test_sameness_holds_on_two_ranks_for_recurrent_layers_and_experts(ranked, na
     rig = ranked(2, write=partial(write_family, name=name))
     outputs = [output for seed in range(seeds) for output in check_sameness(rig, 700 + seed)[0]]
     assert 0 < accepted(outputs) < drafted(outputs)
+
+
+@pytest.mark.parametrize(
+    ("quantization", "ranks", "apart", "tolerance"),
+    [("int8", 2, False, 0.1), ("int4", 2, False, 0.6), ("int4", 3, True, 0.6)],
+)
+def test_ranks_round_their_shards_and_sameness_holds(ranked, quantization, ranks, apart, tolerance):
+    def write(folder, **keys):
+        return with_outliers(write_tiny_model(folder, **keys))
+
+    rig = ranked(ranks, apart, write=write, quantization=quantization)
+    outputs = [output for seed in (800, 801) for output in check_sameness(rig, seed)[0]]
+    assert drafted(outputs) > 0
+    prompt = list(range(3, 90))
+    together = rig.plain(rig.request(prompt, score_prompt=True, max_tokens=1), MAX_MODEL_LEN).prompt_logprobs
+    exact = oracle_logprobs(rig.folder, prompt)[range(len(prompt) - 1), prompt[1:]]
+    assert tolerance / 30 < (torch.tensor([each.logprob for each in together]) - exact).abs().mean() < tolerance
 
 
 @pytest.mark.parametrize(("ranks", "apart"), [(2, True), (3, False), (4, False)])

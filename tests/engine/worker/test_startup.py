@@ -42,6 +42,26 @@ def test_the_method_decides_who_drafts_and_the_log_says_so(rig, caplog, speculat
     assert said in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("quantization", "speculative", "said"),
+    [
+        ("int8", {}, "the self draft (int4"),
+        ("int8", {"quantization": "int8"}, "no self draft, as the target is quantized already"),
+        ("int4", {}, "no self draft, as the target is quantized already"),
+        ("int4", {"method": "self"}, "the target itself"),
+    ],
+)
+def test_a_rounded_target_keeps_only_a_narrower_self_draft(rig, caplog, quantization, speculative, said):
+    speculation = SpeculativeConfig(adaptive=False, **speculative)
+    config = Config(str(rig.folder), quantization=quantization, speculative_config=speculation)
+    with caplog.at_level(logging.INFO, "forerun"):
+        engine = LocalEngine(startup.start_worker(resolve(config)))
+    outputs = engine.run([rig.request(), rig.request(id="plain", max_draft_tokens=0)])
+    assert said in caplog.text
+    assert Answer.of(outputs["r"]) == Answer.of(outputs["plain"]) != rig.plain(rig.request())
+    assert any("model" in output.drafted_by[: output.accepted] for output in outputs["r"]) != said.startswith("no")
+
+
 def test_auto_leaves_the_self_draft_out_when_memory_is_short(rig, caplog, monkeypatch):
     monkeypatch.setattr(host, "free_memory", lambda: 100 << 20)
     outputs = start(rig, caplog).run([rig.request()])["r"]

@@ -3,7 +3,7 @@ import torch
 
 from forerun_kernels.gpu import matrix as tiled
 from forerun_kernels.gpu import products
-from forerun_kernels.protocol import Minifloats
+from forerun_kernels.protocol import Columns, Minifloats
 from test_support.kernels import (
     FLOATS,
     blank,
@@ -97,3 +97,17 @@ def test_quantize_is_within_a_step_and_keeps_the_bias(kernels, monkeypatch, bits
     step = 2 * weight.abs().max().item() / (2**bits - 1)
     assert 0 < (embedded(kernels, small, tokens) - weight[tokens]).abs().max() < step
     assert torch.equal(linear(kernels, torch.zeros(1, 100), small)[0], bias)
+
+
+def test_eight_bit_codes_are_rounded_further_as_their_values_would_be(kernels, monkeypatch):
+    monkeypatch.setattr(tiled, "_SLAB", 128)
+    weight, values = random_weight(150, 100, (8, 64))
+    ours, expected = (kernels.quantize(kernels.pack(each), 4, 32) for each in (weight, values.float()))
+    assert torch.equal(embedded(kernels, ours, [0, 128, 149]), embedded(kernels, expected, [0, 128, 149]))
+
+
+def test_a_second_column_refines_an_input(kernels):
+    weight, order = torch.randn(20, 128), torch.cat([torch.randperm(128), torch.arange(32)]).int().cpu()
+    small = kernels.quantize(kernels.pack(weight), 4, 128, Columns(torch.ones(160).cpu(), order))
+    error = (linear(kernels, torch.eye(128)[24:40], small).T - weight[:, 24:40]).square()
+    assert 30 * error[:, :8].mean() < error[:, 8:].mean() < 0.02
