@@ -61,6 +61,10 @@ class Calibration:
             each.advance(layer)
         return self._meter.energies
 
+    def measure_head(self) -> NDArray[np.float32]:
+        """After the last layer."""
+        return np.sum([_energy(each.head_inputs()) for each in self._passes], axis=0)
+
 
 @dataclass
 class _Meter:
@@ -73,8 +77,7 @@ class _Meter:
         return getattr(self.kernels, name)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, add: bool = False) -> None:
-        # numpy adds the rows in order. torch's order depends on the threads, and replicas must round alike.
-        self.energies[id(matrix)] = self.energies.get(id(matrix), 0) + np.square(x.cpu().numpy()).sum(0)
+        self.energies[id(matrix)] = self.energies.get(id(matrix), 0) + _energy(x)
         self.kernels.linear(x, matrix, out, add)
 
 
@@ -90,6 +93,16 @@ class _PausedPass(ForwardPass):
         context, self._next = self._next, self._next._replace(layer=self._next.layer + 1)
         _run(layer.mixer.stages(context, context.stream))
         _run(layer.row_stages(context))
+
+    def head_inputs(self) -> Tensor:
+        context, normed = self._next, self._next.buffer("normed", self.spec.hidden)
+        context.norm(context.stream, self.weights.norm, normed)
+        return normed
+
+
+def _energy(x: Tensor) -> NDArray[np.float32]:
+    """numpy adds the rows in order. torch's order depends on the threads, and replicas must round alike."""
+    return np.square(x.cpu().numpy()).sum(0)
 
 
 def _run(stages: Iterable[Stage]) -> None:

@@ -21,13 +21,17 @@ _WORTH = 4.0
 _REFINED_COST = 0.01  # of an error in a first column, nearly all of which the second makes good
 
 
-def plan_columns(energy: NDArray[np.float32]) -> tuple[int, Columns]:
-    """The group size and the columns, given each input's sum of squares over a sample."""
-    group = math.gcd(len(energy), WIDE_GROUP)
+def weigh(energy: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Each input's importance, given its sum of squares over a sample."""
     if not 0 < energy.sum(dtype=np.float64) < math.inf:  # the sample tells nothing
         energy = np.ones_like(energy)
     importance = energy / energy.mean(dtype=np.float64)
-    importance = (importance + _FLOOR * np.median(importance[importance > 0])).astype(np.float32)
+    return (importance + _FLOOR * np.median(importance[importance > 0])).astype(np.float32)
+
+
+def plan_columns(energy: NDArray[np.float32]) -> tuple[int, Columns]:
+    """The group size and the columns."""
+    group, importance = math.gcd(len(energy), WIDE_GROUP), weigh(energy)
     ranked = np.argsort(-importance, kind="stable")
     count = _count_refined(importance[ranked], group) if group >= GROUP_UNIT else 0
     if count == 0:

@@ -7,10 +7,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
 from engine.model.layers.layer import Layer
 from engine.model.loader import GROUP_SIZES, Loader
 from engine.model.rounding.calibration import Calibration, Energies, sample_tokens
-from engine.model.rounding.columns import WIDE_GROUP, plan_columns
+from engine.model.rounding.columns import WIDE_GROUP, plan_columns, weigh
 from engine.model.shard import WHOLE, Group
 from engine.model.weights import Weights, load_ends, load_layers, load_weights, megabytes, open_checkpoint
 from engine.plan import Plan
@@ -32,14 +36,15 @@ def load_target(
     began, rounder = time.monotonic(), _Rounder(kernels)
     projections = open_checkpoint(spec, plan.config, bits)
     loader = Loader(projections, kernels, shard, rounder.to_8_bits if bits == 8 else None, rounder.to_8_bits)
-    # At 4 bits, the head alone would add a quarter to the error of the whole model.
-    ends = load_ends(loader, rounder.to_8_bits)
-    layers = load_layers(loader)
-    if bits == 4:
+    weights = load_ends(loader, rounder.to_8_bits)
+    if bits == 8:
+        weights = replace(weights, layers=tuple(load_layers(loader)))
+    else:
         exchange(None)  # a collective cannot wait for a rank that still loads
-        calibration = Calibration(spec, ends, kernels, group, sample_tokens(spec, plan.tokenizer))
-        layers = _calibrated(layers, calibration, rounder, exchange)
-    weights = replace(ends, layers=tuple(layers))
+        calibration = Calibration(spec, weights, kernels, group, sample_tokens(spec, plan.tokenizer))
+        layers = tuple(_calibrated(load_layers(loader), calibration, rounder, exchange))
+        head = rounder.head_to_4_bits(calibration.measure_head(), weights.head)
+        weights = Weights(head if spec.tied_embeddings else weights.embedding, layers, weights.norm, head)
     size, saved = map(sum, zip(*exchange((weights.nbytes, rounder.saved)), strict=True))
     sizes = map(megabytes, (size, size + saved, saved))
     seconds = time.monotonic() - began
@@ -62,6 +67,10 @@ class _Rounder:
         if id(matrix) not in energies:
             return self._round(matrix, 4, GROUP_SIZES[4])
         return self._round(matrix, 4, *plan_columns(energies[id(matrix)]))
+
+    def head_to_4_bits(self, energy: NDArray[np.float32], head: Matrix) -> Matrix:
+        """Nor can a head, which may be the embedding too."""
+        return self._round(head, 4, GROUP_SIZES[4], Columns(torch.from_numpy(weigh(energy))))
 
     def _round(self, matrix: Matrix, bits: int, group_size: int, columns: Columns | None = None) -> Matrix:
         rounded = self.kernels.quantize(matrix, bits, group_size, columns)
