@@ -99,7 +99,7 @@ def test_a_gpu_has_a_self_draft_only_when_asked(rig, caplog, method, said):
 
 @pytest.mark.usefixtures("pretend_gpu")
 def test_weights_that_do_not_fit_are_a_sentence(rig, monkeypatch):
-    def overflow(*arguments, shard):
+    def overflow(*arguments):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(loading, "load_target", overflow)

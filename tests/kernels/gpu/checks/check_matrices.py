@@ -107,7 +107,7 @@ def test_eight_bit_codes_are_rounded_further_as_their_values_would_be(kernels, m
 
 
 def test_a_second_column_refines_an_input(kernels):
-    weight, order = torch.randn(20, 128), torch.cat([torch.randperm(128), torch.arange(32)]).int().cpu()
-    small = kernels.quantize(kernels.pack(weight), 4, 128, Columns(torch.ones(160).cpu(), order))
+    weight, order = torch.randn(20, 128), torch.cat([torch.randperm(128), torch.arange(32)]).int()
+    small = kernels.quantize(kernels.pack(weight), 4, 128, Columns(torch.ones(160), order))
     error = (linear(kernels, torch.eye(128)[24:40], small).T - weight[:, 24:40]).square()
     assert 30 * error[:, :8].mean() < error[:, 8:].mean() < 0.02
