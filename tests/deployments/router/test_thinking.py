@@ -189,7 +189,8 @@ def test_each_tag_may_be_one_token_special_or_not(tmp_path, special):
 def test_smollm3s_earlier_calls_follow_one_empty_thought(api_plan, thinks):
     template = (
         "{# xml_tools <tool_call> #}{% set blank = '' if enable_thinking else '<think>\\n\\n</think>\\n' %}"
-        "{% for message in messages %}{{ blank if message.role == 'assistant' }}{{ message.content }};{% endfor %}{{ blank }}"
+        "{% for message in messages %}{{ blank if message.role == 'assistant' }}{{ message.content }};"
+        "{% endfor %}{{ blank }}"
     )
     said = {"role": "assistant", "reasoning": "So", "tool_calls": [{"id": "a", "function": {"name": "f"}}]}
     with serve(
