@@ -10,7 +10,10 @@ namespace forerun {
 namespace {
 
 constexpr Index kBundleQueries = 8 * kTileQueries;
-constexpr Index kRunsAhead = kPlanar ? kTileVectors : 2 * kTileVectors;  // for the reason given at kPrefetchBytes
+// While a window of chunks is read, the next is fetched, as one stream for each of a chunk's runs.
+constexpr Index kWindowChunks = kPlanar ? 8 : 1;
+constexpr Index kWindowsAhead = kPlanar ? 1 : 2;  // for the reason given at kPrefetchBytes
+constexpr Index kMostRunsAhead = (kWindowsAhead + 1) * kWindowChunks * kTileVectors;
 
 struct Bundle {
   Index first_row, rows;
@@ -40,7 +43,7 @@ struct AttentionScratch {
         queries(mixes + count * round_up(head_dim, kChunk)),
         totals(queries + count * head_dim),
         runs(round_up(totals + count, kLanes)),
-        gathered(runs + (2 * side_runs + kRunsAhead) * sizeof(void*) / sizeof(float)),
+        gathered(runs + (2 * side_runs + kMostRunsAhead) * sizeof(void*) / sizeof(float)),
         size(gathered + kChunk * head_dim + kOverreadBytes / sizeof(float)) {}
 };
 
@@ -60,7 +63,8 @@ class AttentionTask {
         table_(table_of(op.rows, first_row_)),
         whole_runs_(op.cache.block_size % kLanes == 0),
         tiles_(count_, kTileQueries),
-        prefetcher_(tiles_.count),
+        window_(min(kWindowChunks, ceil_div(longest_, kChunk))),
+        fetcher_(kLanes * head_dim_ * sizeof(T), tiles_.count),
         at_(count_, longest_, head_dim_),
         scratch_(reinterpret_cast<float*>(scratch)) {}
 
@@ -116,7 +120,7 @@ class AttentionTask {
       runs()[run] = run_of<T>(op_.cache, kKeys, head_, slot);
       runs()[at_.side_runs + run] = run_of<T>(op_.cache, kValues, head_, slot);
     }
-    for (Index run = 0, row = next.bundle.first_row; run < kRunsAhead; ++run) {
+    for (Index run = 0, row = next.bundle.first_row; run < (kWindowsAhead + 1) * window_ * kTileVectors; ++run) {
       Index slot = slot_at(table_of(op_.rows, row), origin_of(op_, row), run, op_.rows.positions[row]);
       runs()[2 * at_.side_runs + run] = run_of<T>(op_.cache, kKeys, next.head, slot);
     }
@@ -139,10 +143,12 @@ class AttentionTask {
 
   Chunk<T> chunk_at(Side side, Index start) const {
     Index first = side * at_.side_runs + start / kLanes;
-    Chunk<T> chunk;
+    uint32_t number = first / kTileVectors, window = window_;
+    Index ahead = (number / window + kWindowsAhead) * window * kTileVectors + number % window;
+    Chunk<T> chunk{{}, fetcher_};
     for (int run = 0; run < kTileVectors; ++run) {
       chunk.runs[run] = whole_runs_ ? runs()[first + run] : gather(side, start + run * kLanes, run);
-      chunk.ahead[run] = prefetcher_.at(runs()[first + run + kRunsAhead]);
+      chunk.ahead.runs[run] = runs()[ahead + run * window];
     }
     return chunk;
   }
@@ -205,7 +211,8 @@ class AttentionTask {
   const int32_t* const table_;
   const bool whole_runs_;
   const Pieces tiles_;
-  const Prefetcher prefetcher_;
+  const Index window_;  // in chunks
+  const RunFetcher fetcher_;
   const AttentionScratch at_;
   float* const scratch_;
 };

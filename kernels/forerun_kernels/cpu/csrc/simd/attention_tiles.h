@@ -10,11 +10,38 @@ constexpr int kTileVectors = 4;
 // Positions in a chunk of the context, and dimensions in a tile of outputs.
 constexpr Index kChunk = kTileVectors * kLanes;
 
+// Fetches kTileVectors runs while a chunk is read `passes` times, a share in each pass. Where several streams come
+// faster than one, the runs give a line in turn.
+class RunFetcher {
+ public:
+  const void* runs[kTileVectors];
+  uintptr_t fetched = 0;  // bytes
+
+  RunFetcher(Index run_bytes, Index passes)
+      : run_bytes_(run_bytes), reciprocal_(ceil_div(kWhole, run_bytes)), share_(ceil_div(kWhole, passes)) {}
+
+  // `done` is a copy of `fetched` that can stay in a register.
+  template <int Bytes>
+  FORERUN_INLINE void after_reading(uintptr_t& done) const {
+    FORERUN_UNROLL
+    for (int offset = 0; offset < Bytes; offset += kLineBytes) {
+      uintptr_t at = done + offset, run = kPlanar ? at / kLineBytes : at * reciprocal_ / kWhole;
+      uintptr_t within = kPlanar ? run / kTileVectors * kLineBytes : at - run * run_bytes_;
+      prefetch<1>(uintptr_t(runs[run % kTileVectors]) + within);
+    }
+    done += (Bytes * share_ + kWhole - 1) / kWhole;
+  }
+
+ private:
+  static constexpr uintptr_t kWhole = 1 << 24;
+  uintptr_t run_bytes_, reciprocal_, share_;
+};
+
 // One side of a chunk, as runs of kLanes positions, and what to fetch while it is read.
 template <class T>
 struct Chunk {
   const T* runs[kTileVectors];
-  Prefetcher ahead[kTileVectors];
+  RunFetcher ahead;
 };
 
 template <int R, class Load>
@@ -32,23 +59,21 @@ template <int R, class T>
 __attribute__((noinline)) void score_tile(const float* queries, Index head_dim, Chunk<T>& keys, float* scores,
                                           Index stride) {
   Floats sums[R][kTileVectors] = {};
-  const Chunk<T> chunk = keys;
-  Index dimension = 0;
-  // Memory is fastest in one stream, so the runs ahead are fetched in turn, each during its share of the dimensions.
-  for (int turn = 0; turn < kTileVectors; ++turn) {
-    Prefetcher ahead = keys.ahead[turn];
-    for (; dimension < (turn + 1) * head_dim / kTileVectors; dimension += 2) {
-      ahead.after_reading<kTileVectors * kPair * sizeof(T)>();
-      FORERUN_UNROLL
-      for (int part = 0; part < 2; ++part) {
-        auto keys_of = [&](int run) { return load_part(chunk.runs[run] + dimension * kLanes, part); };
-        add_products<R>(queries + dimension + part, head_dim, keys_of, sums);
-        // Without this the compiler holds both parts in registers at once, and spills the sums.
-        asm volatile("" ::: "memory");
-      }
+  const T* runs[kTileVectors];
+  FORERUN_UNROLL
+  for (int run = 0; run < kTileVectors; ++run) runs[run] = keys.runs[run];
+  uintptr_t fetched = keys.ahead.fetched;
+  for (Index dimension = 0; dimension < head_dim; dimension += 2) {
+    keys.ahead.template after_reading<kTileVectors * kPair * sizeof(T)>(fetched);
+    FORERUN_UNROLL
+    for (int part = 0; part < 2; ++part) {
+      auto keys_of = [&](int run) { return load_part(runs[run] + dimension * kLanes, part); };
+      add_products<R>(queries + dimension + part, head_dim, keys_of, sums);
+      // Without this the compiler holds both parts in registers at once, and spills the sums.
+      asm volatile("" ::: "memory");
     }
-    keys.ahead[turn] = ahead;
   }
+  keys.ahead.fetched = fetched;
   FORERUN_UNROLL
   for (int r = 0; r < R; ++r) {
     FORERUN_UNROLL
@@ -70,17 +95,17 @@ __attribute__((noinline)) void mix_tile(const float* weights, Index stride, Chun
     FORERUN_UNROLL
     for (int v = 0; v < kTileVectors; ++v) sums[r][v] = saved[r][v];
   }
+  uintptr_t fetched = values.ahead.fetched;
   for (Index position = patch.begin; position < patch.end;) {
     Index run = position / kLanes, run_end = min(patch.end, (run + 1) * kLanes);
     const T* value = values.runs[run] + position % kLanes * patch.head_dim + patch.dimension;
-    Prefetcher ahead = values.ahead[run];
     for (; position < run_end; ++position, value += patch.head_dim) {
-      ahead.after_reading<kChunk * sizeof(T)>();
+      values.ahead.template after_reading<kChunk * sizeof(T)>(fetched);
       add_products<R>(
           weights + position, stride, [=](int v) { return load_part(value + v / 2 * kPair, v % 2); }, sums);
     }
-    values.ahead[run] = ahead;
   }
+  values.ahead.fetched = fetched;
   FORERUN_UNROLL
   for (int r = 0; r < R; ++r) {
     FORERUN_UNROLL
