@@ -9,7 +9,7 @@ import pytest
 from engine.errors import RequestError
 from engine.grammar.cache import SizedCache
 from engine.grammar.compiler import GrammarCompiler
-from engine.grammar.spec import from_ebnf, from_json_schema, from_regex
+from engine.grammar.spec import from_ebnf, from_json_schema, from_regex, from_structure
 from test_support.grammars import accepts
 
 # The value makes the pattern backtrack for ever, and every count of members needs rules of its own.
