@@ -6,6 +6,7 @@ import torch
 from forerun_kernels.cpu import CpuKernels
 from forerun_kernels.cpu.choice import VARIABLE, choose_instruction_set
 from forerun_kernels.cpu.self_check import check_kernels
+from forerun_kernels.cpu.storage import code_format
 from forerun_kernels.protocol import KernelsUnavailable
 from forerun_kernels.select import load_kernels
 from test_support.backends import CPU_NAMES, back_end
@@ -19,6 +20,12 @@ def _none_is_named(monkeypatch):
 class LosesAStrip(CpuKernels):
     def linear(self, x, matrix, out, add=False):
         super().linear(x * (torch.arange(x.shape[1]) // 32 != 2) if matrix.quantized else x, matrix, out, add)
+
+
+class NegatesWideGroups(CpuKernels):
+    def linear(self, x, matrix, out, add=False):
+        wide = (matrix.format, matrix.group_size) == (code_format(4, 128), 128)
+        super().linear(-x if wide else x, matrix, out, add)
 
 
 class WritesNothing(CpuKernels):
@@ -39,6 +46,7 @@ def refused(threads, isa):
 
 FAULTS = {
     "the product with 8-bit weights in groups of 128 differs": LosesAStrip,
+    "the product with 4-bit weights in groups of 128 differs": NegatesWideGroups,
     "the mixture of experts gives results that are not finite": WritesNothing,
     "attention gives a row other bits in another batch": RoundsOneRowOtherwise,
     "Linux refused the permission": refused,

@@ -52,7 +52,7 @@ def _cases(rng: np.random.Generator) -> Iterator[tuple[str, Callable[[Kernels[An
     x = floats(_ROWS, _INPUTS)
     for dtype in torch.bfloat16, torch.float16:
         yield f"the product with {dtype} weights", partial(_linear, x, floats(_OUTPUTS, _INPUTS).to(dtype))
-    for bits, size in (8, 128), (8, 32), (4, 64), (4, 32):
+    for bits, size in (8, 128), (8, 32), (4, 128), (4, 64), (4, 32):
         groups = -(-_INPUTS // size)
         weight = Quantized(codes(2**bits, _INPUTS), floats(_OUTPUTS, groups).half(), codes(2**bits, groups), bits, size)
         yield f"the product with {bits}-bit weights in groups of {size}", partial(_linear, x, weight)
