@@ -25,6 +25,7 @@ def test_spans_of_one_strip_have_the_bits_of_vectors(form):
     assert same_bits(*products(form, "amx", "avx512_bf16"))
 
 
-@pytest.mark.parametrize("form", FORMATS, ids=str)
+@pytest.mark.parametrize("form", [form for form in FORMATS if form != (8, 128)], ids=str)
 def test_vnni_changes_no_bit_at_eight_lanes(form):
+    """Except with wide groups of 8 bits, whose inputs keep 16 bits only without VNNI."""
     assert same_bits(*products(form, "avx_vnni", "avx2"))
