@@ -259,7 +259,7 @@ class Kernels(Protocol[M, C]):
         """out [rows, outputs] = x [rows, inputs] @ matrix.T + bias, or += with `add`.
 
         A back end may first round x: to the matrix's dtype, for a bfloat16 matrix to 16-bit fixed point, or for a
-        quantized one to bfloat16 or 8 bits a group. For `Minifloats` it may do any of these.
+        quantized one to bfloat16 or to 7 or more bits a group. For `Minifloats` it may do any of these.
         """
 
     def rotate(self, x: Tensor, positions: Tensor, cos_sin: Tensor, head_dim: int = 0) -> None:

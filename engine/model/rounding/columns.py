@@ -36,7 +36,7 @@ def plan_columns(energy: NDArray[np.float32]) -> tuple[int, Columns]:
     count = _count_refined(importance[ranked], group) if group >= GROUP_UNIT else 0
     if count == 0:
         return max(group, GROUP_UNIT), Columns(torch.from_numpy(importance))
-    # Side by side, the large inputs also coarsen none of the small ones when a row is rounded to 8 bits.
+    # Side by side, the large inputs also coarsen at most one group of small ones when a row is rounded to 8 bits.
     order = np.concatenate([ranked[:count], np.sort(ranked[count:]), ranked[:count]])
     costs = importance[order]
     costs[:count] *= _REFINED_COST
