@@ -20,6 +20,7 @@ from engine.text.tools.formats import GENERIC, ID_PATTERN, named_format, shown_f
 
 _THINKING_FIELDS = ("reasoning", "thinking", "thought")  # beside `reasoning_content`
 _QUESTION = Conversation([Message("user", "Hi")])
+_LONGEST_NAME = 1024  # of an earlier call, since each of its results repeats it
 
 
 class HistoryWriter:
@@ -37,6 +38,7 @@ class HistoryWriter:
         self._template = template
         self._source = source
         self._thinking = thinking
+        self._defaults = defaults
         self._escape: Callable[[str], str] = template.markup.escaped
         self._fields = [name for name in _THINKING_FIELDS if re.search(rf"""\.{name}\b|['"]{name}['"]""", source or "")]
         can = find_abilities(lambda messages, tools: template.render(source, messages, tools, True, False, defaults))
@@ -50,15 +52,17 @@ class HistoryWriter:
 
     def render(self, conversation: Conversation, variables: Mapping[str, Any]) -> Rendered:
         """Raises `RequestError`."""
+        if any(len(call.name) > _LONGEST_NAME for message in conversation.messages for call in message.calls):
+            raise RequestError(f"The name of an earlier call has more than {_LONGEST_NAME} characters.", "messages")
         try:
             return self._render(conversation, variables)
         except RequestError:
-            tools = [self._renderable(tool, variables) for tool in conversation.tools]
+            tools = list(map(self._renderable, conversation.tools))
             if all(new is old for new, old in zip(tools, conversation.tools, strict=True)):
                 raise
         return self._render(replace(conversation, tools=tools), variables)
 
-    def _renderable(self, tool: Tool, variables: Mapping[str, Any]) -> Tool:
+    def _renderable(self, tool: Tool) -> Tool:
         """Templates walk through schemas, and trip over what their authors did not expect."""
         attempts: tuple[Callable[[Tool], Tool], ...] = (
             lambda tool: tool,
@@ -67,7 +71,8 @@ class HistoryWriter:
         )
         for attempt in attempts:
             try:
-                self._render(replace(_QUESTION, tools=[simpler := attempt(tool)]), variables)
+                # Without the request's variables, whose size would count once for each tool.
+                self._render(replace(_QUESTION, tools=[simpler := attempt(tool)]), self._defaults)
             except (RequestError, RecursionError):
                 continue
             return simpler

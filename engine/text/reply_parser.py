@@ -16,6 +16,7 @@ class Parser:
 
     def __init__(self, reply: Reply) -> None:
         self._reply = reply
+        self._head = reply.head  # slow to compile for many tools, so not left to `feed` on the event loop
         self._held = ""
         self._last = False
         self._events: list[Event] = []
@@ -99,7 +100,7 @@ class Parser:
 
     def _read_head(self) -> bool:
         """Skips all that stands before the next call or thinking. A call that is cut off in its head is dropped."""
-        reply, head = self._reply, self._reply.head.search(self._held)
+        reply, head = self._reply, self._head.search(self._held)
         if reply.thinking and self._calls:
             before, opened, _ = self._held[: head.start() if head else None].partition(reply.thinking.opening)
             if opened:

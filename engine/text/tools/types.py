@@ -1,5 +1,6 @@
 """Which types a tool's parameters can have, as far as a short look at its schema tells. XML does not mark them."""
 
+from functools import cache, partial
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -31,17 +32,26 @@ def parameter_types(schema: object) -> ParameterTypes:
 class _Walk:
     def __init__(self, root: object) -> None:
         self.names: dict[str, None] = {}
-        self._root = root
         self._steps = 0
+        # References may lead to one large schema at every step.
+        self._referred = cache(partial(_referred, root))
+        self._found: dict[tuple[int, int, object], frozenset[str]] = {}
 
     def types(self, schema: Any, depth: int, member: tuple[str | None] | None = None) -> frozenset[str]:
         """Those of the value, or of its `member`. Whatever is in doubt may have any type."""
         self._steps += 1
         if not isinstance(schema, dict) or depth > _DEEPEST or self._steps > _MOST_STEPS:
             return _ALL
+        if (key := (id(schema), depth, member)) not in self._found:
+            self._found[key] = self._combined(schema, depth, member)
+        return self._found[key]
+
+    def _combined(self, schema: dict[str, Any], depth: int, member: tuple[str | None] | None) -> frozenset[str]:
         found = self._of_member(schema, depth, *member) if member else _stated(schema)
-        for part in (self._referred(schema.get("$ref")), *_listed(schema, "allOf")):
-            found &= self.types(part, depth + 1, member) if part else _ALL
+        if isinstance(reference := schema.get("$ref"), str):
+            found &= self.types(self._referred(reference), depth + 1, member)
+        for part in _listed(schema, "allOf"):
+            found &= self.types(part, depth + 1, member)
         for keyword in ("anyOf", "oneOf"):
             if branches := _listed(schema, keyword):
                 found &= frozenset().union(*(self.types(branch, depth + 1, member) for branch in branches))
@@ -55,13 +65,13 @@ class _Walk:
                 return self.types(properties[name], depth + 1)
         return _ALL if "patternProperties" in schema else self.types(schema.get("additionalProperties"), depth + 1)
 
-    def _referred(self, reference: object) -> object:
-        if not isinstance(reference, str) or not reference.startswith("#/"):
-            return None
-        schema: Any = self._root
-        for step in unquote(reference).split("/")[1:]:
-            schema = schema.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(schema, dict) else None
-        return schema
+
+def _referred(schema: Any, reference: str) -> object:
+    if not reference.startswith("#/"):
+        return None
+    for step in unquote(reference).split("/")[1:]:
+        schema = schema.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(schema, dict) else None
+    return schema
 
 
 def _listed(schema: dict[str, Any], keyword: str) -> list[Any]:

@@ -219,6 +219,23 @@ def test_a_schema_that_the_template_trips_over_is_shown_in_a_plainer_way(schema)
     assert "fast" in prompt
 
 
+def test_the_search_for_the_tool_at_fault_does_not_render_the_requests_variables():
+    listing = "{% for t in tools or [] %}{{ t.function.parameters.properties.items() | length }}{% endfor %}"
+    tools, uses = [WEATHER._replace(name=name) for name in "abc"] + [Tool("odd", {"properties": ["fast"]})], []
+    template = signed("<tool_call>", "{{ note() if note }}" + listing + CALLS)
+    assert "Hello" in render(template, [HELLO], tools, variables={"note": lambda: uses.append(1)})
+    assert sum(uses) == 2
+
+
+def test_a_name_that_every_result_would_repeat_is_limited():
+    def history(length):
+        return [HELLO, Message("assistant", calls=[Call("a", "f" * length, {})]), RESULTS[0]]
+
+    assert "f" * 1024 in render(signed("<tool_call>"), history(1024))
+    with pytest.raises(RequestError, match="more than 1024 characters"):
+        render(signed("<tool_call>"), history(1025))
+
+
 def test_a_list_of_types_is_respelled_for_the_macro_that_would_recurse_on_it():
     template = signed("json_to_python_type <tool_call>", "{{ tools[0].function.parameters.properties.type | tojson }}")
     tool = Tool("f", {"properties": {"type": {"type": ["string", "null"]}}})

@@ -22,6 +22,7 @@ from engine.text.reply_parser import Parser
 from engine.text.thinking import THINK, Stage
 from engine.text.tools import formats
 from engine.text.tools.formats import GEMMA4, GENERIC, HARMONY, HERMES, ID, LLAMA3, QWEN_XML, named
+from engine.text.tools.types import parameter_types
 
 FIND = {
     "$defs": {"text": {"type": "string"}},
@@ -393,6 +394,26 @@ def test_among_many_tools_each_can_be_called_and_drafts_go_on(playground, row):
     for token in playground.vocabulary.encode(row.write(calls)):
         matcher.commit(token)
     assert not matcher.is_dear
+
+
+def test_a_schema_that_many_parameters_refer_to_is_read_once():
+    reads = []
+
+    class Watched(list):
+        def __iter__(self):
+            reads.append(1)
+            return super().__iter__()
+
+    properties = {f"p{index}": {"$ref": "#/$defs/large"} for index in range(100)}
+    types = parameter_types({"properties": properties, "$defs": {"large": {"enum": Watched(["a", "b"])}}})
+    assert types.named == {name: ["string"] for name in properties}
+    assert len(reads) == 1
+
+
+def test_a_parser_has_its_pattern_of_heads_before_it_is_fed(monkeypatch):
+    parser = Parser(reply_in(HERMES))
+    monkeypatch.delattr(Reply, "head")
+    assert parser.feed(HERMES.write(CALLS[1:]), True) == [CallStart(0, "find_none"), Arguments(0, "{}")]
 
 
 def test_a_name_may_hold_anything(playground):
