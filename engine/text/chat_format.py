@@ -66,7 +66,7 @@ def check_chat_settings(config: Config, tokenizer: TokenizerSpec) -> None:
         logger.warning("--tool-call-parser %r is none of %s, so the chat template decides.", parser, ", ".join(parsers))
     calls = named_format(parser, shown_format(template.for_tools))
     thoughts = thinking.thinking_format(template.plain, config.reasoning_parser)
-    logger.info("The format of tool calls is %s, and that of thinking is %s.", calls.name, thoughts and thoughts.name)
+    logger.info("Formats: %s for tool calls, and %s for thinking.", calls.name, thoughts.name if thoughts else "none")
 
 
 class ChatFormat:
