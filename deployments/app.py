@@ -83,7 +83,7 @@ def bind(
         plan = replace(plan, replicas_per_machine=math.ceil(config.data_parallel_size / cluster.machines))
     actor: dict[str, Any] = {"num_cpus": 0}
     if not private:  # a private Ray has these from its start, and no agent to set them
-        actor["runtime_env"] = {"env_vars": actor_environment()}
+        actor["runtime_env"] = {"env_vars": actor_environment(traces=bool(config.otlp_traces_endpoint))}
     shared: dict[str, Any] = {
         "max_ongoing_requests": _OPEN_CALLS,
         "graceful_shutdown_timeout_s": DRAIN_SECONDS,

@@ -5,7 +5,17 @@ from functools import cache
 from forerun_kernels.cpu import CpuKernels, instruction_sets
 from forerun_kernels.reference import ReferenceKernels
 
-CPU_NAMES = instruction_sets()
+
+def _is_permitted(isa):
+    """A sandbox may show AMX and refuse its use."""
+    try:
+        CpuKernels(1, isa)
+    except RuntimeError:
+        return False
+    return True
+
+
+CPU_NAMES = tuple(filter(_is_permitted, instruction_sets()))
 NAMES = ("reference", *CPU_NAMES)
 
 

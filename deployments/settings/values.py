@@ -35,7 +35,7 @@ def convert(flag: Flag, value: Any, label: str) -> Any:
     if flag.name == "max_model_len" and str(value).lower() in ("auto", "-1"):
         return None
     converted = _typed(flag, _from_shorthand(flag, value, label), label)
-    if converted == "":
+    if converted == "" and flag.name not in ("tool_call_parser", "reasoning_parser"):  # vLLM's way to name none
         raise StartupError(f"{label} cannot be empty.")
     if flag.minimum is not None and not flag.minimum <= converted < math.inf:
         raise StartupError(f"{label} must be at least {flag.minimum}, not {value}.")

@@ -54,3 +54,12 @@ def test_eight_bit_codes_are_rounded_further_as_their_values_would_be(kernels):
         unpacked(kernels, kernels.quantize(kernels.pack(each), 4, 32)) for each in (weight, exact.float())
     )
     assert same_bits(ours, expected)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("damage", [torch.nan, torch.inf])
+def test_a_weight_that_is_not_finite_spoils_its_own_output_as_it_would_unrounded(cpu, bits, damage):
+    weight = torch.randn(5, 256)
+    weight[3, 130] = damage
+    out = linear(cpu, torch.ones(1, 256), cpu.quantize(cpu.pack(weight), bits, 128))
+    assert out[0].isfinite().tolist() == [True, True, True, False, True]

@@ -271,3 +271,8 @@ def test_an_empty_variable_means_no_key_only_where_it_does_to_vllm(monkeypatch):
     monkeypatch.setenv("FORERUN_API_KEY", "")
     with pytest.raises(StartupError, match=r"FORERUN_API_KEY must be .* not empty"):
         read("m")
+
+
+@pytest.mark.parametrize("name", ["tool_call_parser", "reasoning_parser"])
+def test_an_empty_parser_names_none(name):
+    assert not getattr(read_keys({"model": "m", name: ""}), name)

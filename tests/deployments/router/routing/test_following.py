@@ -230,7 +230,8 @@ def test_the_actors_get_opentelemetrys_variables_and_no_others(monkeypatch):
     before = actor_environment()
     monkeypatch.setenv("OTEL_SERVICE_NAME", "mine")
     monkeypatch.setenv("MOTEL_KEY", "7")
-    assert actor_environment() == before | {"OTEL_SERVICE_NAME": "mine"}
+    assert actor_environment() == before
+    assert actor_environment(traces=True) == before | {"OTEL_SERVICE_NAME": "mine"}
 
 
 def test_opentelemetry_is_not_imported_without_the_flag():

@@ -63,14 +63,15 @@ Grid best_clipped(const Group& group, Floats low, Floats high, float top) {
 template <int Bits>
 Grid choose_grid(const Group& group) {
   constexpr float kTop = Quantized<Bits>::kLargestCode;
-  Floats low{}, high{};
+  Floats low{}, high{}, damage{};  // NaN if a weight is not finite, so that no code hides it
   for (Index i = 0; i < group.count; ++i) {
     low = min(group.weights[i], low);
     high = max(group.weights[i], high);
+    damage += group.weights[i] * 0.f;
   }
   Grid grid = Bits == 4 ? best_clipped(group, low, high, kTop) : spanning(low, high, kTop, 1);
   // A small scale is a subnormal float16. Rounded down, by up to half of kLeastHalf, it would clip the extremes.
-  grid.scale = widen_half(narrow_half(min(grid.scale + kLeastHalf / 2, splat(kLargestHalf))));
+  grid.scale = widen_half(narrow_half(min(grid.scale + kLeastHalf / 2, splat(kLargestHalf)) + damage));
   return grid;
 }
 
