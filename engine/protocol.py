@@ -164,11 +164,13 @@ class Output(NamedTuple):
     tokens: tuple[int, ...] = ()  # newly committed; an ending token is among them
     logprobs: tuple[Logprobs, ...] = ()  # one for each of `tokens`, if asked for
     prompt_logprobs: tuple[Logprobs, ...] = ()  # the next ones, starting with the prompt's second token
-    drafted_by: tuple[ProposerName, ...] = ()  # one for each draft token, none past the request's end
+    # One for each level of the draft, none past the request's end: the accepted path's, then the deepest branch's.
+    drafted_by: tuple[ProposerName, ...] = ()
     accepted: int = 0  # the first this many draft tokens were committed
-    lookahead: int = 0  # draft tokens that the request could use in a step to come
+    lookahead: int = 0  # slots that the request's draft could use in a step to come
     finish: Finish | None = None
     reproducible: bool = True  # a router clears this after a failover to a replica that rounds in another way
+    draft_rows: int = 0  # that the target verified: all of the draft's nodes, siblings included
 
 
 class Phases(NamedTuple):
