@@ -20,7 +20,7 @@ class SpeculativeConfig:
     draft_tensor_parallel_size: int | None = _setting(
         None, "Ranks that run the draft model: 1, or as many as run the target, which is the default.", 1
     )
-    num_speculative_tokens: int = _setting(64, "The longest draft. A high ceiling costs nothing.", 0)
+    num_speculative_tokens: int = _setting(64, "The deepest draft. A high ceiling costs nothing.", 0)
     adaptive: bool = _setting(True, "If false, draft up to the ceiling whatever it costs.")
     prompt_lookup_min: int = _setting(1, "The shortest match that lookup drafts from.", 1)
     prompt_lookup_max: int = _setting(32, "Lookup treats longer matches as this long.", 1)
@@ -29,6 +29,15 @@ class SpeculativeConfig:
     quantization: Literal["auto", "none", "int8", "int4"] = _setting(
         "auto", "What the draft is rounded to at load. `auto` is int8 for a draft model and int4 for `self`."
     )
+    tree_rows: int | None = _setting(
+        None,
+        "Most tokens in one request's draft, siblings included. 0 drafts chains, as the default does unless `adaptive`.",
+        0,
+    )
+
+    @property
+    def branches(self) -> bool:
+        return self.adaptive if self.tree_rows is None else self.tree_rows > 0
 
 
 @dataclass(frozen=True)

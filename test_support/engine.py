@@ -11,7 +11,7 @@ from engine.drafting.loading import free_proposers
 from engine.drafting.planning import plan_draft
 from engine.drafting.proposers import model as draft_model
 from engine.drafting.proposers import self_draft
-from engine.drafting.proposers.eagle.proposer import EagleLoader
+from engine.drafting.proposers.eagle.loader import EagleLoader
 from engine.grammar.matcher import Matchers
 from engine.local import LocalEngine
 from engine.model.cache import KVCache, Slots
@@ -63,12 +63,12 @@ def seeded_clock():
 
 
 class Scripted:
-    """Proposes from known continuations, and errs at the given rate."""
+    """Proposes from known continuations, and errs at the given rate. Up to so many `rivals` stand beside a guess."""
 
     name = "lookup"
 
-    def __init__(self, answers, error_rate=0.0):
-        self.answers, self.error_rate, self.rng = answers, error_rate, random.Random(0)
+    def __init__(self, answers, error_rate=0.0, rivals=0):
+        self.answers, self.error_rate, self.rivals, self.rng = answers, error_rate, rivals, random.Random(0)
 
     def begin(self, context):
         return _Script(self, context)
@@ -88,7 +88,13 @@ class _Script(NamedTuple):
         token = answer[offset] if offset < len(answer) else 7
         if proposer.rng.random() < proposer.error_rate:
             token = next((other for other in range(token + 1, token + 300) if context.allows(other)), -1)
-        return Guess(token, None, 0.5) if token >= 0 and context.allows(token) else None
+        if not proposer.rivals:
+            return [Guess(token, None, 0.5)] if token >= 0 and context.allows(token) else []
+        # Each label is new, so no chance is ever corrected, and the right token lies on any branch.
+        rng = proposer.rng
+        tokens = {token, *rng.sample(range(3, 130), rng.randint(0, proposer.rivals))}
+        priors = {token: rng.random() / len(tokens) for token in tokens if token >= 0 and context.allows(token)}
+        return [Guess(token, rng.random(), priors[token]) for token in sorted(priors, key=priors.get, reverse=True)]
 
 
 class Rig:

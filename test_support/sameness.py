@@ -60,11 +60,12 @@ def draw_engine(rig, rng, answers):
     block_size = rng.choice([1, 2, 5, 16])
     error_rate = rng.choice([None, None, 0.0, 0.3, 1.0])
     return rig.engine(
-        [] if error_rate is None else [Scripted(answers, error_rate)],
+        [] if error_rate is None else [Scripted(answers, error_rate, rng.choice([0, 2, 5]))],
         rng.choice([None, None, "small", "twin", "self"]),
-        method=rng.choice(["none", "ngram", "suffix"]),
+        method=rng.choice(["none", "ngram", "suffix", "recycling"]),
         ceiling=rng.choice([1, 3, 8, 300]),
         adaptive=rng.random() < 0.3,
+        speculative={"tree_rows": rng.choice([None, 0, 3, 15, 15, 70])},
         max_model_len=MAX_MODEL_LEN,
         block_size=block_size,
         blocks=-(-(MAX_MODEL_LEN - 1) // block_size) * rng.choice([1, 1, 2, 8]),

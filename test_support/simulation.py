@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 from engine.config import SpeculativeConfig
-from engine.drafting.interface import Guess
+from engine.drafting.interface import Guess, Reading
 from engine.local import LocalEngine
 from engine.protocol import Capacity, Request, Sampling, Stopping
 from engine.worker.generation import Language
@@ -15,6 +15,7 @@ from forerun_kernels.host import HostPlatform
 from forerun_kernels.sampling import Sampled
 
 END, RIGHT, WRONG = 0, 1, 2  # the target says RIGHT until it ends
+BLOCK = 8
 
 
 @dataclass
@@ -43,6 +44,9 @@ class Machine:
     def forward(self, spans):
         self.spend(sum(len(span.tokens) for span in spans))
         self.now += self.attention * sum(len(span.tokens) * span.start for span in spans)
+
+    def move(self, moves):
+        pass
 
     def sample(self, logits, rows):
         return [Sampled(END if row.position == self.ends_at else RIGHT, 1.0) for row in rows]
@@ -76,7 +80,7 @@ class Guessing:
         pass
 
     def guess(self):
-        return Guess(RIGHT if self.rng.random() < self.rate else WRONG, None, 0.5)
+        return [Guess(RIGHT if self.rng.random() < self.rate else WRONG, None, 0.5)]
 
 
 @dataclass
@@ -86,29 +90,43 @@ class Modelling:
     machine: Machine
     share: float
     rates: tuple
-    recurrent: bool = False
+    reading: Reading = Reading.TREE
     rows_read: int = 0
 
     def __post_init__(self):
-        self.rng, self.read = random.Random(2), {}
+        self.rng, self.read, self.nodes = random.Random(2), {}, {}
 
     def backlog(self, context):
-        return len(context.tokens) + len(context.draft) - self.read.get(context, 0)
+        return len(context.tokens) - self.read.get(context, 0)
 
     def catch_up(self, context, count):
-        self._read({context: count})
+        self.read[context] = self.read.get(context, 0) + count
+        self._spend(count)
 
-    def guess(self, contexts):
-        self._read({context: self.backlog(context) for context in contexts})
-        rates = [self.rng.choice(self.rates) for _ in contexts]
-        return [Guess(RIGHT if self.rng.random() < rate else WRONG, rate, 0.5) for rate in rates]
+    def unread(self, context, path):
+        if self.reading is Reading.BLOCK:
+            return 0 if path else BLOCK
+        return len(self._missing(context, path))
 
-    def observe(self, contexts, spans):
-        if self.recurrent:
-            self.read.update((context, context.computed) for context in contexts)
+    def guess(self, questions):
+        if self.reading is Reading.BLOCK and questions[0].path:
+            return [self._guesses() if len(path) < BLOCK else [] for _, path, _ in questions]
+        rows, passes = 0, 1
+        for context, path, _ in questions:
+            missing = self._missing(context, path)
+            rows += self.backlog(context) + (BLOCK if self.reading is Reading.BLOCK else len(missing - {()}))
+            passes = max(passes, len(missing)) if self.reading is Reading.LEVEL else 1
+            self.read[context] = len(context.tokens)
+            self.nodes.setdefault(context, set()).update(missing)
+        for _ in range(passes):
+            self._spend(rows / passes)
+        return [self._guesses() for _ in questions]
 
-    def settle(self, context):
-        self.read[context] = min(self.read.get(context, 0), context.computed)
+    def observe(self, computed):
+        for context, *_ in computed:
+            nodes, read = self.nodes.pop(context, ()), self.read.get(context, 0)
+            read += max((len(path) for path in nodes if WRONG not in path), default=0)
+            self.read[context] = min(read, context.computed) if self.reading is Reading.TREE else context.computed
 
     def forget(self, context):
         self.read.pop(context, None)
@@ -116,17 +134,22 @@ class Modelling:
     def blocks_reused(self, blocks):
         pass
 
-    def _read(self, counts):
-        for context, count in counts.items():
-            self.read[context] = self.read.get(context, 0) + count
-        self.rows_read += sum(counts.values())
-        self.machine.spend(sum(counts.values()), self.share)
+    def _missing(self, context, path):
+        return {path[:depth] for depth in range(len(path) + 1)} - self.nodes.get(context, set())
+
+    def _guesses(self):
+        rate = self.rng.choice(self.rates)
+        return [Guess(RIGHT if self.rng.random() < rate else WRONG, rate, 0.5)]
+
+    def _spend(self, rows):
+        self.rows_read += rows
+        self.machine.spend(rows, self.share)
 
 
 class Simulation:
-    def __init__(self, machine, proposers=(), model=None, ceiling=300, adaptive=True):
+    def __init__(self, machine, proposers=(), model=None, ceiling=300, adaptive=True, tree_rows=None):
         self.machine = machine
-        config = SpeculativeConfig(num_speculative_tokens=ceiling, adaptive=adaptive)
+        config = SpeculativeConfig(num_speculative_tokens=ceiling, adaptive=adaptive, tree_rows=tree_rows)
         free, experts = [(each.name, each) for each in proposers], isinstance(machine, ExpertMachine)
         self.speculation = Speculation(config, free, model, lambda: machine.now, experts)
         capacity = Capacity(4096, 16, 32768, 64, 2048, self.speculation.first_lookahead, prefix_caching=False)

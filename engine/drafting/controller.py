@@ -8,16 +8,19 @@ so that a wrong estimate does not last.
 from collections import deque
 from collections.abc import Sequence
 from statistics import fmean
+from typing import NamedTuple
 
 from engine.drafting.cost import CostModel, Work
 from engine.drafting.draft import Draft
+from engine.drafting.tree import Node
 
 _PROBE_SHARE = 0.003  # of the running time, for rows, and as much again for a draft model at rest
 _EARLY_PROBES = 16  # beside experts only a very good draft model pays, so none would be tried on its prior
 _BASELINE_STEPS = 300  # a plain step this often, or the cost of not drafting would be a guess
 _CAUTION = 0.5  # an unsure row must pay by a margin: one that only just pays loses if the estimates are off
-_LEAST_GAIN = 0.04  # expected tokens below which a row is not worth having, however cheap it looks
+_LEAST_GAIN = 0.02  # expected tokens below which a row is not worth having, however cheap it looks
 _LOOKAHEAD = 4  # draft tokens
+_SECOND_GUESS = 0.4  # how often a draft model's is right where its first is wrong
 _LONG_RUNS = 8, 16, 32  # rows, over which the dear first ones of a model with experts may be repaid
 _LIKELY_ANSWER = 128  # tokens, where nothing better is known
 _ANSWERS_KEPT = 16
@@ -26,6 +29,15 @@ _SHARED_CATCH_UP_ROWS = 16  # a step for each request where there are several, a
 _IDLE_GUESSING_SHARE = 0.01  # of the time, for free guesses while none of them is bought
 _LONGEST_PAUSE = 10  # steps without such guesses
 _SPEEDUP_RETENTION = 0.98
+
+
+class Prices(NamedTuple):
+    """For one draft, in tokens: what the step would commit in the same time."""
+
+    row: float = 0.0  # of the target, or what the weakest node that it could displace gains
+    level: float = 0.0  # of drafting one level deeper
+    model_row: float = 0.0
+    model_pass: float = 0.0
 
 
 class LengthController:
@@ -54,6 +66,11 @@ class LengthController:
         return self._budget > 0
 
     @property
+    def least_reach(self) -> float:
+        """A guess whose proposer gives it less than this will hardly be bought, even with others' backing."""
+        return _LEAST_GAIN / 2 if self.adaptive else 0.0
+
+    @property
     def model_rests(self) -> bool:
         return self._model_allowance > 0
 
@@ -73,53 +90,78 @@ class LengthController:
         self._plain = Work.of((position, 1) for position in positions)
         self._prompt_rows = prompt_rows
         baseline_due = self._steps >= self._next_baseline.get(len(positions).bit_length(), 0) and not prompt_rows
-        self._budget = 0 if self.adaptive and (baseline_due or prompts_compete or self._guessing_debt > 0) else budget
-        self._rows = len(positions) + prompt_rows
-        self._model_seconds = 0.0
-        # Prompt rows cost the same with or without drafts, so they stay out of the ratio.
-        self._tokens = float(len(positions))
-        self._seconds = self._plain_step = max(self.step_cost.seconds(self._plain), 1e-9)
+        resting = self.adaptive and (baseline_due or prompts_compete or self._guessing_debt > 0)
+        self._whole_budget = 0 if resting else budget
+        self._model_seconds = self._bought_seconds = self._probing = 0.0
+        self._plain_step = max(self.step_cost.seconds(self._plain), 1e-9)
         self._model_share = self.model_cost.seconds(self._plain) / max(1, len(positions))
+        self.reopen()
 
-    def buy_row(self, draft: Draft, chance: float) -> bool:
-        gain, seconds = draft.reach * chance, self._row_seconds(draft)
-        if not self.has_budget:
+    def reopen(self) -> None:
+        """Give back every row that was bought in this step. The draft model's passes are spent."""
+        self._budget = self._whole_budget
+        self._rows = self._plain.rows + self._prompt_rows
+        self._probing = 0.0
+        # Prompt rows cost the same with or without drafts, so they stay out of the ratio.
+        self._tokens = float(self._plain.rows)
+        self._seconds = self._plain_step + self._bought_seconds
+
+    def buy_row(self, draft: Draft, parent: Node, chance: float) -> bool:
+        gain = parent.reach * chance
+        if not self.has_budget or (self.adaptive and gain < _LEAST_GAIN):
             return False
+        seconds = self._row_seconds(draft)
         if self.adaptive:
             loss = max(0.0, (1 + _CAUTION * (1 - gain)) * seconds - gain / self._rate)
-            if loss and self._rows_get_cheaper and self._best_run(draft, chance, chance) > 0:
+            if loss and self._rows_get_cheaper and self._best_run(draft, parent, chance, chance) > 0:
                 loss = 0.0
-            if gain < _LEAST_GAIN or loss > self._row_allowance:
+            if self._probing + loss > self._row_allowance:
                 return False
-            self._row_allowance -= loss
+            self._probing += loss
         self._budget -= 1
         self._rows += 1
         self._tokens += gain
         self._seconds += seconds
         return True
 
-    def prefers_model(self, draft: Draft) -> bool:
-        """Whether to ask the draft model for the next token, rather than take the free offer or stop."""
-        if not self.has_budget:
-            return False
+    def prices(self, draft: Draft, pass_a_level: bool) -> Prices:
+        weakest = draft.chosen[-1].reach if draft.chosen else 1.0
+        is_full = draft.is_full or not self.has_budget
         if not self.adaptive:
-            return draft.offer is None or draft.offer.chance < draft.model_rate
-        return self._model_gain(draft) > max(self._rate * self._model_share, _LEAST_GAIN)
+            return Prices(weakest if is_full and (draft.branches or not draft.chosen) else 0.0)
+        row = self._rate * self._row_seconds(draft)
+        if is_full or (draft.branches and weakest < row):
+            row = weakest
+        model_pass = self._rate * self._model_share
+        model_row = self._rate * self.model_cost.row_seconds(self._rows, draft.position)
+        return Prices(row, model_pass * pass_a_level, max(model_row, _LEAST_GAIN), model_pass)
 
-    def buy_model_pass(self, drafts: Sequence[Draft]) -> bool:
-        """For the drafts that prefer the model, which may be too few to share a pass's cost."""
-        seconds = self.model_cost.seconds(Work.of((draft.position, 1) for draft in drafts))
-        if self.adaptive and sum(map(self._model_gain, drafts)) <= self._rate * seconds:
-            return False
-        self._seconds += seconds
-        return self.has_budget
+    def model_gain(self, draft: Draft, node: Node, prices: Prices) -> float:
+        """Expected tokens from the model's guesses at a node over the free ones, with the tokens that could follow."""
+        rate, hint, further = draft.model_rate, node.hint, prices.row + prices.level
 
-    def buy_retracing(self, draft: Draft, passes: int) -> bool:
-        """Passes for this draft alone, which serve only the guesses that follow in this step."""
-        seconds = passes * self._backlog_seconds(draft, 1)
-        if self.adaptive and self._model_gain(draft) <= self._rate * (seconds + self._model_share):
+        def worth(chance: float) -> float:
+            if self.adaptive and self._rows_get_cheaper:
+                return self._best_run(draft, node, chance, rate, prices.level / self._rate)
+            reach = node.reach * chance
+            total = max(0.0, reach - prices.row)
+            for _ in range(1, min(_LOOKAHEAD, draft.most_depth - len(node.path))):
+                if (reach := reach * rate) <= further:
+                    break
+                total += reach - further
+            return total
+
+        # Where copying is likely to be right, the text is easy for the model too.
+        first = rate + (1 - rate) * rate * hint
+        second = worth((1 - max(first, hint)) * _SECOND_GUESS * rate) if draft.branches else 0.0
+        return worth(first) - worth(hint) + second
+
+    def buy_model_passes(self, work: Work, passes: int, gain: float) -> bool:
+        """`gain` has allowed for all passes but the first."""
+        seconds = self.model_cost.seconds(work)
+        if self.adaptive and gain <= self._rate * seconds:
             return False
-        self._seconds += seconds
+        self._bought_seconds += passes * seconds
         return True
 
     def worth_catching_up(self, draft: Draft, backlog: int) -> bool:
@@ -141,8 +183,8 @@ class LengthController:
         self._model_allowance = 0.0
         return True
 
-    def record_model_pass(self, work: Work, seconds: float) -> None:
-        self.model_cost.record(work, seconds)
+    def record_model_passes(self, work: Work, seconds: float, passes: int = 1) -> None:
+        self.model_cost.record(work, seconds / passes)
         self._model_seconds += seconds
 
     def record_answer(self, length: int, ended_by_itself: bool) -> None:
@@ -158,7 +200,7 @@ class LengthController:
         self.step_cost.record(work, seconds - self._model_seconds)
         self._steps += 1
         earned = _PROBE_SHARE * seconds
-        self._row_allowance = min(self._row_allowance + earned, seconds)
+        self._row_allowance = min(self._row_allowance - self._probing + earned, seconds)
         self._model_allowance = 0.0 if self._model_seconds else self._model_allowance + earned
         if self._plain.rows and not self._prompt_rows:
             if not drafted:
@@ -178,10 +220,10 @@ class LengthController:
     def _row_seconds(self, draft: Draft) -> float:
         return self.step_cost.row_seconds(self._rows, draft.position)
 
-    def _best_run(self, draft: Draft, first: float, later: float, guess_seconds: float = 0.0) -> float:
+    def _best_run(self, draft: Draft, parent: Node, first: float, later: float, guess_seconds: float = 0.0) -> float:
         """The most tokens that a run of rows gains over its time's worth, from the chances of its first and rest."""
-        reach, profit, best = draft.reach * first, self._rate * guess_seconds, 0.0  # the first guess is paid for
-        for further in range(min(draft.limit - draft.length, self._budget, _LONG_RUNS[-1])):
+        reach, profit, best = parent.reach * first, self._rate * guess_seconds, 0.0  # the first guess is paid for
+        for further in range(min(draft.most_depth - len(parent.path), self._budget, _LONG_RUNS[-1])):
             if reach < _LEAST_GAIN:
                 break
             row = self.step_cost.row_seconds(self._rows + further, draft.position)
@@ -191,23 +233,6 @@ class LengthController:
 
     def _backlog_seconds(self, draft: Draft, backlog: int) -> float:
         return self.model_cost.seconds(Work.of([(draft.position - backlog, backlog)]))
-
-    def _model_gain(self, draft: Draft) -> float:
-        """Expected tokens from the model's guess over the free offer, counting the tokens that could follow."""
-        row = self._rate * self._row_seconds(draft)
-        further = row + self._rate * self._model_share
-        rate = draft.model_rate
-
-        def worth(chance: float) -> float:
-            if self._rows_get_cheaper:
-                return self._best_run(draft, chance, rate, self._model_share)
-            reach = draft.reach * chance
-            later = sum(max(0.0, reach * rate**depth - further) for depth in range(1, _LOOKAHEAD))
-            return max(0.0, reach - row) + later
-
-        hint = draft.offer.chance if draft.offer else 0.0
-        # Where copying is likely to be right, the text is easy for the model too.
-        return worth(rate + (1 - rate) * rate * hint) - worth(hint)
 
     def _saving(self, rate: float) -> float:
         """Seconds saved on a token if this whole batch drafted the best fixed number of tokens at `rate`."""

@@ -1,96 +1,100 @@
 """One request's draft as it grows, and what its guesses teach once they are verified."""
 
 import logging
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from engine.drafting.acceptance import Acceptance
 from engine.drafting.interface import Context, Guess, Guesser
+from engine.drafting.offers import Offer, merge, score
 from engine.drafting.registry import MODEL_LABEL
+from engine.drafting.tree import Node, Tree
 from engine.protocol import ProposerName
 
 logger = logging.getLogger("forerun")
 
-_ANY_MODEL_GUESS = "model"
+_FIRST_MODEL_GUESS = "model"
 _MODEL_PRIOR = 0.7
-_WEAK_HINT = 0.3
-
-
-class Offer(NamedTuple):
-    token: int
-    proposer: ProposerName
-    chance: float  # of acceptance, if the draft before it is accepted
 
 
 class Draft:
     def __init__(
-        self, context: Context, guessers: Sequence[tuple[ProposerName, Guesser]], acceptance: Acceptance
+        self, context: Context, guessers: Sequence[tuple[ProposerName, Guesser]], acceptance: Acceptance, branches: bool
     ) -> None:
         self.context = context
+        self.branches = branches
         self._guessers = guessers
         self._acceptance = acceptance
-        self.restart(0)
+        self.restart(0, 0)
 
-    def restart(self, limit: int) -> None:
-        self.limit = limit
-        self.drafted_by: list[ProposerName] = []
-        self.reach = 1.0  # the chance that the whole draft so far is accepted
-        self.offer: Offer | None = None  # the best guess at the next token
-        self._guesses: list[tuple[int, Hashable, int]] = []  # offset, label and token, drafted or not
-
-    @property
-    def length(self) -> int:
-        return len(self.drafted_by)
+    def restart(self, most_depth: int, most_nodes: int) -> None:
+        self.most_depth, self.most_nodes = min(most_depth, most_nodes), most_nodes
+        self.root = Node()
+        self.chosen: list[Node] = []  # in the order of their choice, so by falling reach
+        self.position = len(self.context.tokens)
+        self.model_rate = self._acceptance.chance(_FIRST_MODEL_GUESS, _MODEL_PRIOR)  # for this request
 
     @property
-    def position(self) -> int:
-        return len(self.context.tokens) + self.length
+    def is_full(self) -> bool:
+        return len(self.chosen) >= self.most_nodes
 
-    @property
-    def model_rate(self) -> float:
-        """How often the draft model is right for this request."""
-        return self._acceptance.chance(_ANY_MODEL_GUESS, _MODEL_PRIOR)
+    def choose(self, parent: Node, offer: Offer) -> Node:
+        if (node := parent.children.get(offer.token)) is None:
+            node = parent.children[offer.token] = Node((*parent.path, offer.token))
+        node.proposer, node.reach = offer.proposer, parent.reach * offer.chance
+        node.lead = 1.0 if parent.heard else parent.lead * offer.chance
+        self.chosen.append(node)
+        return node
 
-    def gather(self) -> None:
-        """Set `offer` from the free proposers. When they agree, the first of them has the credit."""
+    def gather(self, node: Node, least_reach: float) -> None:
+        """Ask the free proposers at a node, unless that is done or the grammar cannot get there."""
+        if node.guessed is not None or not self._visit(node):
+            return
+        node.guessed = []
         for name, guesser in self._guessers:
             try:
-                guess = guesser.guess()
+                if guesses := guesser.guess():
+                    node.guessed.append((name, guesses))
             except Exception:
                 logger.exception("Drafting failed, so request %r goes on without %s.", self.context.request.id, name)
                 self._guessers = [entry for entry in self._guessers if entry[1] is not guesser]
-                continue
-            if guess is None:
-                continue
-            offer = self._weigh(name, guess.confidence, guess)
-            if self.offer and self.offer.token == offer.token:
-                self.offer = self.offer._replace(chance=max(self.offer.chance, offer.chance))
-            elif not self.offer or offer.chance > self.offer.chance:
-                self.offer = offer
+        self._merge(node, least_reach)
 
-    def hear_model(self, guess: Guess) -> None:
-        hint = self.offer
-        agrees = hint.token == guess.token if hint and hint.chance > _WEAK_HINT else None
-        offer = self._weigh(MODEL_LABEL, (guess.confidence, agrees), guess)
-        self._guesses.append((self.length, _ANY_MODEL_GUESS, guess.token))
-        if not hint or offer.chance > hint.chance:
-            self.offer = offer
+    def hear_model(self, node: Node, guesses: Sequence[Guess], least_reach: float) -> None:
+        assert node.guessed is not None
+        node.heard = True
+        if guesses:
+            node.guessed.append((MODEL_LABEL, guesses))
+            self._merge(node, least_reach)
 
-    def take(self, offer: Offer) -> None:
-        if self.context.extend_draft(offer.token):
-            self.drafted_by.append(offer.proposer)
-            self.reach *= offer.chance
-        else:
-            self.limit = self.length
-        self.offer = None
+    def finish(self) -> Tree:
+        tree = Tree([node for node in self.chosen if node.row or self._visit(node)])
+        self.context.seek(())
+        return tree
 
     def learn(self, committed: Sequence[int]) -> None:
         """Every guess at a committed position counts, so free proposers are measured even while unused."""
-        for offset, label, token in self._guesses:
-            if offset < len(committed):
-                self._acceptance.record(label, token == committed[offset])
+        node: Node | None = self.root
+        for token in committed:
+            if node is None or node.guessed is None:
+                break
+            score(node.guessed, node.offers, self._acceptance, token)
+            if node.guessed and node.guessed[-1][0] == MODEL_LABEL:
+                self._acceptance.record(_FIRST_MODEL_GUESS, _MODEL_PRIOR, node.guessed[-1][1][0].token == token)
+            node = node.children.get(token)
+        self.root = Node()
 
-    def _weigh(self, proposer: ProposerName, confidence: Hashable, guess: Guess) -> Offer:
-        label = proposer, confidence
-        self._guesses.append((self.length, label, guess.token))
-        return Offer(guess.token, proposer, self._acceptance.chance(label, guess.prior))
+    def _visit(self, node: Node) -> bool:
+        if not self.context.seek(node.path):
+            return False
+        node.row = self.context.sample_row()
+        return True
+
+    def _merge(self, node: Node, least_reach: float) -> None:
+        if node.guessed and self.context.seek(node.path):
+            least = least_reach / node.reach if least_reach else 0.0
+            offers = merge(node.guessed, self._acceptance, least)
+            node.hint = offers[0].chance if offers else 0.0
+            # An end token needs no row of its own: the row before it yields it.
+            ends = self.context.ends_with
+            rivals = offers if self.branches else offers[:1]
+            node.offers = [offer for offer in rivals if not ends(offer.token)]

@@ -1,28 +1,32 @@
 """What a proposer sees and what it gives. No proposer can change an answer: every guess is verified."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, Protocol
+from enum import Enum, auto
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from engine.checkpoint.files import ModelFiles
-from engine.model.decoder import Decoder, Span
+from engine.model.decoder import Decoder
 from engine.model.weights import Weights
 from engine.plan import DraftSpec, Plan
 from engine.protocol import ProposerName, Request
 from engine.ranks.rank import Rank
 from forerun_kernels.sampling import SampleRow
 
+Path = tuple[int, ...]
+"""Names a node of a draft by its tokens, after the committed ones. The root has none."""
+
 
 class Context(Protocol):
-    """A running request. `draft` holds the tokens guessed so far in this step, after the committed `tokens`."""
+    """A running request, which stands at the node `draft` of the tree that is being guessed."""
 
     request: Request
     tokens: list[int]
     computed: int
     blocks: NDArray[np.int32]
-    draft: list[int]
+    draft: Path
     seat: int
     state: int  # the slot of a recurrent target's state after the computed tokens
 
@@ -42,21 +46,21 @@ class Context(Protocol):
     def sample_row(self) -> SampleRow:
         """How the target will choose the token after the draft, noise included."""
 
-    def extend_draft(self, token: int) -> bool:
-        """Add a token that `allows` passed. False if the grammar is too dear for the draft to go on."""
+    def seek(self, path: Path) -> bool:
+        """Stand at a node whose tokens `allows` passed. False if the grammar is too dear to follow it."""
 
 
 class Guess(NamedTuple):
     token: int
-    confidence: Hashable  # one of a bounded set of labels; acceptance is learnt for each
-    prior: float  # the chance of acceptance to assume for that label until it has been measured
+    confidence: Hashable  # one of a bounded set of labels; the error of the priors is learnt for each
+    prior: float  # the chance of acceptance, as far as the proposer can tell
 
 
 class Guesser(Protocol):
     """A proposer's state for one request."""
 
-    def guess(self) -> Guess | None:
-        """The token after the context's draft. Called at most once for each length of the draft, in order."""
+    def guess(self) -> Sequence[Guess]:
+        """Distinct tokens that may follow the draft, likeliest first. Asked once a node, and after its parent."""
 
 
 class Proposer(Protocol):
@@ -71,25 +75,69 @@ class Proposer(Protocol):
 
 Labelled = tuple[ProposerName, Proposer]
 
+RANKED_TOKENS = 8
+
+
+class Ranking(NamedTuple):
+    """The target's `RANKED_TOKENS` likeliest tokens after a node, with their logprobs."""
+
+    context: Context
+    path: Path
+    top: Sequence[tuple[int, float]]
+
+
+@runtime_checkable
+class Learner(Protocol):
+    """A proposer that learns from every row that the target verifies, rejected ones too."""
+
+    def learn(self, rankings: Sequence[Ranking]) -> None:
+        """Called before the step's tokens are committed."""
+
+
+class Reading(Enum):
+    """What one pass of a draft model covers."""
+
+    TREE = auto()  # any nodes, with their ancestors
+    LEVEL = auto()  # only nodes whose parents it has read
+    BLOCK = auto()  # it is asked at the root, and then answers for the nodes below without a pass
+
+
+class Question(NamedTuple):
+    context: Context
+    path: Path
+    row: SampleRow  # how the target will choose the token after the path
+
+
+class Computed(NamedTuple):
+    """What the target's last `forward` has left of a request: the positions from `start` up to `context.computed`."""
+
+    context: Context
+    start: int
+    rows: Sequence[int]  # that computed them, among all the rows of that call
+
 
 class DraftModel(Protocol):
-    """A source of guesses that cost a forward pass, which a whole batch shares."""
+    """A source of guesses that cost a forward pass, which a whole batch shares.
 
-    recurrent: bool  # each token of a backlog takes a pass, and none may be left for `guess` but the last
+    It may write to the slots of a request's blocks past the committed tokens, and to no other request's.
+    """
+
+    reading: Reading
 
     def backlog(self, context: Context) -> int | None:
-        """How many tokens the model must read before its next guess. None if it cannot guess in this context."""
+        """How many committed tokens it has yet to read. None if it cannot guess in this context."""
 
     def catch_up(self, context: Context, count: int) -> None:
         """Read `count` tokens of the backlog, but never its last."""
 
-    def guess(self, contexts: Sequence[Context]) -> list[Guess | None]: ...
+    def unread(self, context: Context, path: Path) -> int | None:
+        """The rows that a guess after `path` takes beside the backlog. None if it cannot guess there."""
 
-    def observe(self, contexts: Sequence[Context], spans: Sequence[Span]) -> None:
-        """The target's last pass ran these spans, and the contexts have committed what it gave. Some have ended."""
+    def guess(self, questions: Sequence[Question]) -> list[Sequence[Guess]]:
+        """A request's questions are adjacent, the most wanted first. One that finds no room gets no guesses."""
 
-    def settle(self, context: Context) -> None:
-        """A step has committed tokens: forget what was read of the draft and turned out wrong."""
+    def observe(self, computed: Sequence[Computed]) -> None:
+        """The step has committed its tokens, so its trees are gone. Some of the requests have ended."""
 
     def forget(self, context: Context) -> None:
         """The request has left, or lost its blocks."""

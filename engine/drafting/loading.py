@@ -39,4 +39,7 @@ def log_proposers(plan: Plan, proposers: Sequence[Labelled], draft: LoadedDraft)
         return
     names = ", ".join(label for label, _ in proposers)
     length = "adaptive, up to" if config.adaptive else "always up to"
-    logger.info("Drafts (%s %d tokens) come from %s; %s.", length, config.num_speculative_tokens, names, draft.summary)
+    shape = f"{length} {config.num_speculative_tokens} tokens"
+    if config.branches:
+        shape += f" deep, in trees of up to {config.tree_rows} rows" if config.tree_rows else " deep, in trees"
+    logger.info("Drafts (%s) come from %s; %s.", shape, names, draft.summary)

@@ -31,17 +31,19 @@ class Entry(NamedTuple):
         return pkgutil.resolve_name(f"engine.drafting.proposers.{self.path}")
 
 
-# Of proposers that agree on a token, the first has the credit. Of loaders that claim a checkpoint, the last has it.
+# Of proposers that agree on a token, the first has the credit, unless a later one is clearly surer.
+# Of loaders that claim a checkpoint, the last has it.
 PROPOSERS = (
     Entry("prediction:create", label="prediction"),
     Entry("grammar:create", label="grammar"),
-    Entry("lookup:create", ("ngram", "suffix"), "lookup"),
+    Entry("lookup:create", ("ngram", "suffix", "recycling"), "lookup"),
+    Entry("recycling:create", ("recycling",), "recycling"),
     Entry("model:ModelLoader", ("draft_model",), loads=Loads.CHECKPOINT),
     Entry("self_draft:SelfLoader", ("self",), loads=Loads.TARGET),
-    Entry("eagle.proposer:EagleLoader", ("eagle3",), loads=Loads.CHECKPOINT),
+    Entry("eagle.loader:EagleLoader", ("eagle3",), loads=Loads.CHECKPOINT),
 )
 
-METHODS = ("auto", "none", *(method for entry in PROPOSERS for method in entry.methods))
+METHODS = ("auto", "none", *dict.fromkeys(method for entry in PROPOSERS for method in entry.methods))
 LABELS = tuple(dict.fromkeys(entry.label for entry in PROPOSERS))
 
 

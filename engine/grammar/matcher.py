@@ -15,7 +15,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +28,7 @@ from engine.vocabulary import Vocabulary
 from forerun_kernels.sampling import Mask, mask_allows, pack_mask
 
 FORCED_BYTES = 24  # enough to settle the next token
-DRAFT_SECONDS = 0.005  # of masks for one draft
+DRAFT_SECONDS = 0.005  # of masks for one draft, over all its branches
 _SLOW_SECONDS = 0.003  # after such a mask, the next is made on the thread
 _NICENESS = 10  # of that thread, so that it gives way to the kernels
 _BYTES_A_CHARACTER = 100  # a loaded grammar's size, for each character of its text
@@ -46,6 +46,7 @@ class _State:
     seconds: float = 0.0  # that all this took
     forced: bytes = b""  # what is known to come next
     all_forced: bool = False  # and after that there is a choice
+    children: dict[int, "_State"] = field(default_factory=dict)  # that have been tried, by token
 
 
 class _Loaded(NamedTuple):
@@ -118,8 +119,8 @@ class Matcher:
         self._stopping = stopping if stopping and stopping.strings else None
         self._committed = list(generated)
         self._ends = bytearray()  # by the length of the committed text, whether that much is a document
-        self._trail: list[_State] = []  # the committed state, then the last draft
-        self._depth = 0  # the top of the stack, in `_trail`
+        self._stack: list[_State] = []  # the committed state, then the tentative ones
+        self._spent = 0.0  # seconds of masks since the last commit, its own included
         self._read: list[int] = []  # the tokens that the parser has taken; it follows only when it is needed
         self._agreed = 0  # so many of them are known to be committed
         self._dear = False
@@ -128,7 +129,7 @@ class Matcher:
         self._loaded: _Loaded
         # While a job runs, it alone touches the parser.
         self._job: Future[list[_State]] | None = thread.submit(self._begin, loading)
-        self._job_depth = 0  # where in `_trail` its states go
+        self._job_parent: _State | None = None  # of its states
 
     @property
     def is_dear(self) -> bool:
@@ -146,7 +147,7 @@ class Matcher:
             return False
         job, self._job = self._job, None
         try:
-            self._trail[self._job_depth :] = job.result()
+            self._attach(self._job_parent, job.result())
         except GrammarFailed as error:
             raise GrammarFailed(f"The grammar cannot go on after {len(self._committed)} tokens: {error}.") from None
         return True
@@ -159,11 +160,11 @@ class Matcher:
             self._start(self._try, token)
             if not self.ready(DRAFT_SECONDS) or not self._is_known(token):
                 return False
-        self._depth += 1
+        self._stack.append(self._stack[-1].children[token])
         return True
 
     def rewind(self) -> None:
-        self._depth = 0
+        del self._stack[1:]
 
     def prepare(self, token: int, patience: float) -> bool:
         """Drop the tentative tokens, and work out the state after a sampled token. False if that is not done yet."""
@@ -181,19 +182,19 @@ class Matcher:
     def commit(self, token: int) -> None:
         """Advance for good by a legal token that is not end-of-sequence. It waits unless the token is prepared."""
         self.prepare(token, threading.TIMEOUT_MAX / 2)
-        del self._trail[0]
-        self._held = False
+        self._stack = [self._stack[0].children[token]]
+        self._held, self._spent = False, self._stack[0].seconds
         self._committed.append(token)
-        self._ends += self._trail[0].ends
+        self._ends += self._stack[0].ends
 
     def mask(self) -> Mask:
         """The tokens that may come next, read-only. End-of-sequence is among them exactly when `complete`."""
-        return self._trail[self._depth].mask
+        return self._stack[-1].mask
 
     @property
     def complete(self) -> bool:
         """Whether the document may end here."""
-        return self._trail[self._depth].complete
+        return self._stack[-1].complete
 
     @property
     def exhausted(self) -> bool:
@@ -206,7 +207,7 @@ class Matcher:
 
     def forced_text(self) -> str:
         """The start of what must come next, in whole characters; nothing in the middle of one."""
-        state = self._trail[self._depth]
+        state = self._stack[-1]
         if state.complete or state.next_bytes.bit_count() != 1 or 0x80 < state.next_bytes.bit_length() <= 0xC0:
             return ""
         if not state.all_forced and len(state.forced) <= FORCED_BYTES // 2 and self._may_draft():
@@ -220,23 +221,30 @@ class Matcher:
         return self._dear or self._loaded.source.may_be_ambiguous
 
     def _is_known(self, token: int) -> bool:
-        return self._depth + 1 < len(self._trail) and self._trail[self._depth + 1].token == token
+        return token in self._stack[-1].children
 
     def _is_legal(self, token: int) -> bool:
         in_range = 0 <= token < len(self._matchers.vocabulary.token_bytes)
         return in_range and mask_allows(self.mask(), token) and mask_allows(self._loaded.admitted, token)
 
     def _may_draft(self) -> bool:
-        spent = sum(state.seconds for state in self._trail[: self._depth + 1])
-        return self._job is None and not (self._dear or self._held) and spent < DRAFT_SECONDS
+        return self._job is None and not (self._dear or self._held) and self._spent < DRAFT_SECONDS
 
     def _start(self, work: Callable[..., list[_State]], argument: object) -> None:
-        """`work` gets the states up to the top of the stack, and returns those that follow."""
-        states = self._trail[: self._depth + 1]
+        """`work` gets the states up to the top of the stack, and returns the top's new children."""
+        states = self._stack.copy()
         if self._is_unbounded or states[-1].seconds > _SLOW_SECONDS:
-            self._job, self._job_depth = self._thread.submit(work, states, argument), len(states)
+            self._job, self._job_parent = self._thread.submit(work, states, argument), states[-1]
         else:
-            self._trail[len(states) :] = work(states, argument)
+            self._attach(states[-1], work(states, argument))
+
+    def _attach(self, parent: _State | None, states: list[_State]) -> None:
+        for state in states:
+            self._spent += state.seconds
+            if parent:
+                parent.children[state.token] = state
+            else:
+                self._stack = [state]
 
     def _begin(self, loading: Future[_Loaded]) -> list[_State]:
         self._loaded = loading.result()

@@ -23,8 +23,7 @@ class Entry:
         self.tokens = array("i", request.prompt + request.generated)
         # The last token is never computed, so it needs no slot.
         self.end = min(capacity.max_model_len, len(request.prompt) + request.stopping.max_tokens) - 1
-        self.ceiling = self.end if request.max_draft_tokens is None else request.max_draft_tokens
-        self.lookahead = min(capacity.first_lookahead, self.ceiling)
+        self.lookahead = 0 if request.max_draft_tokens == 0 else capacity.first_lookahead
         self.passed_over = 0
         self.arrived = False  # the worker has the request
         self.started = False  # and has had a `Start` since its last admission
@@ -39,6 +38,7 @@ class Entry:
         self.snapshot: int | None = None  # these two as in `Start`, until results show that they have been used
         self.new_snapshots: list[tuple[int, int]] = []
         self._block_size = capacity.block_size
+        self._most_slots = capacity.max_model_len - 1
         self._quarantined_until = len(self.tokens) + TRIAL_TOKENS if request.quarantined else 0
         self._furthest = 0  # computed before any preemption
         self._granted_in = -1
@@ -77,9 +77,13 @@ class Entry:
         self._furthest = max(self._furthest, self.computed)
 
     def wish(self) -> int:
-        """The limit that leaves slots for a draft, even after the step in flight has had its own accepted."""
-        limit = (self._hoped if self._hoped > self.planned else self.planned) + 1 + self.lookahead
-        return limit if limit < self.end else self.end
+        """The limit that leaves slots for a draft, even after the step in flight has had its own accepted.
+
+        A tree has more slots than positions, so it may reach past the answer's end.
+        """
+        limit = self._hoped if self._hoped > self.planned else self.planned
+        limit = (limit + 1 if limit < self.end else self.end) + self.lookahead
+        return limit if limit < self._most_slots else self._most_slots
 
     def grant(self, number: int, rows: int, limit: int) -> Grant:
         """Plan `rows` known tokens, and a draft in what is left below `limit`."""
@@ -93,7 +97,7 @@ class Entry:
 
     def advance(self, number: int, output: Output) -> None:
         self.tokens.extend(output.tokens)
-        self.lookahead = output.lookahead if output.lookahead < self.ceiling else self.ceiling
+        self.lookahead = output.lookahead
         self.computed = least = output.computed
         if self._granted_in > number and self._limit > least:
             least += 1

@@ -41,7 +41,7 @@ class Generation:
     def __init__(self, request: Request, language: Language, matcher: Matcher | None) -> None:
         self.request = request
         self.tokens = list(request.prompt)
-        self.draft: list[int] = []
+        self.draft: tuple[int, ...] = ()  # the node of the draft's tree at which it stands
         self.computed = 0
         self.blocks = np.zeros(0, dtype=np.int32)
         self.seat = 0
@@ -113,31 +113,19 @@ class Generation:
         return self._matcher.forced_text() if self._matcher else ""
 
     def sample_row(self) -> SampleRow:
-        pending = () if self._rule.history is None else tuple(self.draft)
+        pending = () if self._rule.history is None else self.draft
         return SampleRow(self._rule, len(self.tokens) + len(self.draft), pending, self._mask())
 
-    def extend_draft(self, token: int) -> bool:
-        if self._matcher and not self._matcher.push(token):
-            return False
-        self.draft.append(token)
-        return True
-
-    def drop_draft(self) -> list[int]:
-        draft, self.draft = self.draft, []
-        if self._matcher:
+    def seek(self, path: tuple[int, ...]) -> bool:
+        """Stand at a node of the draft, or at its root if the grammar cannot follow."""
+        if self._matcher and (path != self.draft or not path):
             self._matcher.rewind()
-        return draft
-
-    def verification_rows(self) -> list[SampleRow]:
-        """A row for the next token, and one for the token after each of the draft's."""
-        draft = self.drop_draft()
-        rows = [self.sample_row()]
-        for token in draft:
-            if not self.extend_draft(token):
-                raise ValueError(f"the grammar has lost the draft's token {token}")
-            rows.append(self.sample_row())
-        logprobs = self.request.logprobs
-        return rows if logprobs is None else [row._replace(logprobs=logprobs) for row in rows]
+            if not all(map(self._matcher.push, path)):
+                self._matcher.rewind()
+                self.draft = ()
+                return False
+        self.draft = path
+        return True
 
     def scoring_rows(self, start: int, end: int) -> list[SampleRow]:
         """Rows that report the prompt's own tokens at these positions."""
@@ -146,7 +134,7 @@ class Generation:
         return [SampleRow(self._rule, at, logprobs=logprobs, given=self.tokens[at]) for at in range(start, end)]
 
     def commit(self, token: int) -> Finish | None:
-        """Append a sampled token, with the draft dropped. Every end is decided here."""
+        """Append a sampled token, at the draft's root. Every end is decided here."""
         stopping, matcher = self.request.stopping, self._matcher
         ends = self.ends_with(token)
         text = self._append(token)

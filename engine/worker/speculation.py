@@ -3,22 +3,26 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from engine.config import SpeculativeConfig
-from engine.drafting.chain import Chain
 from engine.drafting.containment import contained
 from engine.drafting.controller import LengthController
 from engine.drafting.cost import Work
 from engine.drafting.draft import Draft
-from engine.drafting.interface import Clock, DraftModel, Labelled
+from engine.drafting.grower import Grower
+from engine.drafting.interface import RANKED_TOKENS, Clock, Computed, DraftModel, Labelled, Learner, Ranking
 from engine.model.decoder import Span
 from engine.protocol import Output
 from engine.worker.generation import Generation
 from engine.worker.turn import Turn
+from forerun_kernels.sampling import Sampled
 
 logger = logging.getLogger("forerun")
 
+_USUAL_TREE = 63  # nodes at most, unless drafts may be deeper
 _USUAL_LOOKAHEAD = 32
+_MODEL_SLOTS = 3  # for each node of a tree, since a draft model also reads nodes that are then displaced
 _LOOKAHEAD_GROWTH = 4  # times the last draft: a wish takes two steps to be granted
 _LOOKAHEAD_RETENTION = 0.9
 _MOST_FAILURES = 3
@@ -43,17 +47,21 @@ class Speculation:
         experts: bool = False,
     ) -> None:
         self.controller = LengthController(config.adaptive, experts)
-        self._chain = Chain(proposers, model, self.controller, clock)
+        self._grower = Grower(proposers, model, self.controller, clock, config.branches)
+        self._learners = [proposer for _, proposer in proposers if isinstance(proposer, Learner)]
         self._model = model
+        self._clock = clock
         self._largest_batch = config.disable_by_batch_size
         self._ceiling = config.num_speculative_tokens if proposers or model else 0
-        self.first_lookahead = min(self._ceiling, _USUAL_LOOKAHEAD) if config.adaptive else self._ceiling
+        self._tree_rows = (config.tree_rows or max(self._ceiling, _USUAL_TREE)) if config.branches else 0
+        slots = self._slots(self._ceiling)
+        self.first_lookahead = min(slots, _USUAL_LOOKAHEAD) if config.adaptive else slots
         self._drafting: dict[Generation, _Drafting] = {}
 
     def admit(self, generation: Generation) -> None:
         own = generation.request.max_draft_tokens
         if ceiling := self._ceiling if own is None else min(own, self._ceiling):
-            self._drafting[generation] = _Drafting(self._chain.begin(generation), ceiling, self.first_lookahead)
+            self._drafting[generation] = _Drafting(self._grower.begin(generation), ceiling, self.first_lookahead)
 
     def restart(self, generation: Generation) -> None:
         if self._model:
@@ -68,26 +76,45 @@ class Speculation:
     def release(self, generation: Generation) -> None:
         self.restart(generation)
         if self._drafting.pop(generation, None):
-            self._chain.end(generation)
+            self._grower.end(generation)
 
     def propose(self, turns: Sequence[Turn], budget: int, prompts_compete: bool) -> None:
         positions = [turn.generation.computed for turn in turns if turn.decodes]
         prompt_rows = sum(turn.prompt_rows for turn in turns)
         self.controller.begin_step(positions, prompt_rows, budget, prompts_compete)
         resting = not self.controller.has_budget or len(turns) > (self._largest_batch or len(turns))
-        drafts = []
-        for turn in turns:
-            if drafting := self._drafting.get(turn.generation):
-                drafting.draft.restart(
-                    0 if resting or turn.generation.is_dear else min(turn.lookahead, drafting.ceiling)
-                )
-                turn.drafted_by = drafting.draft.drafted_by
-                if drafting.draft.limit > 0:
-                    drafts.append(drafting.draft)
+        drafts: dict[Turn, Draft] = {}
+        for turn in () if resting else turns:
+            if (drafting := self._drafting.get(turn.generation)) and not turn.generation.is_dear:
+                depth = min(turn.most_depth, drafting.ceiling)
+                drafting.draft.restart(depth, min(turn.lookahead, self._tree_rows or depth))
+                if drafting.draft.most_depth > 0:
+                    drafts[turn] = drafting.draft
         try:
-            self._chain.grow(drafts)
+            self._grower.grow(list(drafts.values()))
+            trees = [draft.finish() for draft in drafts.values()]
         except Exception:
             self._recover(turns)
+            return
+        for turn, tree in zip(drafts, trees, strict=True):
+            turn.tree, turn.ranked = tree, RANKED_TOKENS if self._learners else 0
+
+    def study(self, turns: Sequence[Turn], spans: Sequence[Span], sampled: Sequence[Sampled]) -> float:
+        """Show the proposers that learn what the target made of each row. Returns the seconds that this took."""
+        if not any(turn.ranked for turn in turns):
+            return 0.0
+        started, rankings, end = self._clock(), [], 0
+        for turn, span in zip(turns, spans, strict=True):
+            start, end = end, end + span.logits
+            if turn.ranked:
+                paths = (), *(node.path for node in turn.tree.nodes)
+                rankings += [
+                    Ranking(turn.generation, path, row.top) for path, row in zip(paths, sampled[start:end], strict=True)
+                ]
+        for learner in self._learners:
+            with contained(_LOST_TRACK):
+                learner.learn(rankings)
+        return self._clock() - started
 
     def settle(self, generation: Generation, output: Output) -> Output:
         """Learn from what was committed, and add the lookahead that the request could use next."""
@@ -96,35 +123,47 @@ class Speculation:
             return output
         with contained(_LOST_TRACK):
             drafting.draft.learn(output.tokens)
-            if self._model:
-                self._model.settle(generation)
         if output.finish:
             length = len(generation.tokens) - len(generation.request.prompt)
             self.controller.record_answer(length, output.finish.reason == "stop")
         wanted = max(
-            self.first_lookahead, _LOOKAHEAD_GROWTH * len(output.drafted_by), _LOOKAHEAD_RETENTION * drafting.lookahead
+            self.first_lookahead,
+            _LOOKAHEAD_GROWTH * len(output.drafted_by),
+            (_MODEL_SLOTS if self._model else 2) * output.draft_rows,
+            _LOOKAHEAD_RETENTION * drafting.lookahead,
         )
-        drafting.lookahead = min(wanted, drafting.ceiling)
+        drafting.lookahead = min(wanted, self._slots(drafting.ceiling))
         return output._replace(lookahead=int(drafting.lookahead))
 
     def observe(self, turns: Sequence[Turn], spans: Sequence[Span]) -> None:
         """Show the draft model the pass that was just committed. Its time counts as the step's, drafts or none."""
         if self._model:
+            firsts = accumulate((len(span.tokens) for span in spans), initial=0)
             with contained(_LOST_TRACK):
-                self._model.observe([turn.generation for turn in turns], spans)
+                self._model.observe(
+                    [
+                        Computed(turn.generation, turn.start, turn.computed_rows(first))
+                        for turn, first in zip(turns, firsts, strict=False)
+                    ]
+                )
 
     def end_step(self, spans: Sequence[Span], outputs: Sequence[Output], seconds: float, proposing: float) -> None:
         work = Work.of((span.start, len(span.tokens)) for span in spans)
         self.controller.end_step(work, seconds, proposing, sum(len(output.tokens) for output in outputs))
+
+    def _slots(self, ceiling: int) -> int:
+        """The most that a draft of this depth can use."""
+        if not ceiling or not self._tree_rows:
+            return ceiling
+        return self._tree_rows * (_MODEL_SLOTS if self._model else 1)
 
     def _recover(self, turns: Sequence[Turn]) -> None:
         """Whose fault it was is unknown, so all lose this step's draft, and only repeated failures cost more."""
         logger.exception("Drafting failed, so this step runs without drafts.")
         for turn in turns:
             if drafting := self._drafting.get(turn.generation):
-                turn.generation.drop_draft()
-                turn.drafted_by = ()
-                drafting.draft.restart(0)
+                turn.generation.seek(())
+                drafting.draft.restart(0, 0)
                 drafting.failures += 1
                 if drafting.failures == _MOST_FAILURES:
                     drafting.ceiling = 0

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from engine.model.decoder import Decoder
 from engine.model.inputs import Replay, Span, StateUse
-from engine.worker.generation import Generation
+from engine.worker.turn import Turn
 
 
 class States:
@@ -12,24 +12,24 @@ class States:
         self._target = target
         self._slots = target.cache.slots
 
-    def attach(self, generations: Sequence[Generation], spans: Sequence[Span]) -> list[Span]:
+    def attach(self, turns: Sequence[Turn], spans: Sequence[Span]) -> list[Span]:
         """The same spans, which then save the state after their known tokens, and keep their drafts' rows."""
         attached, kept = [], 0
-        for generation, span in zip(generations, spans, strict=True):
-            known = span.start + len(span.tokens) - len(generation.draft)
+        for turn, span in zip(turns, spans, strict=True):
+            generation, known = turn.generation, span.start + len(span.tokens) - len(turn.tree)
             snapshots = (each for each in generation.new_snapshots if span.start < each[0] <= known)
             saves = *snapshots, (known, self._slots.known(generation.seat))
-            attached.append(span._replace(state=StateUse(generation.state, saves, kept if generation.draft else None)))
-            kept += len(generation.draft)
+            attached.append(span._replace(state=StateUse(generation.state, saves, kept if turn.tree else None)))
+            kept += len(turn.tree)
         return attached
 
-    def commit(self, generations: Sequence[Generation], spans: Sequence[Span]) -> None:
+    def commit(self, turns: Sequence[Turn], spans: Sequence[Span]) -> None:
         """Bring each state up to what the step has committed."""
         replays = []
-        for generation, span in zip(generations, spans, strict=True):
+        for turn, span in zip(turns, spans, strict=True):
             assert span.state
-            saved, generation.state = span.state.saves[-1]
-            if span.state.kept_at is not None and generation.computed > saved:
-                replays.append(Replay(span.state.kept_at, generation.computed - saved, generation.state))
+            _, turn.generation.state = span.state.saves[-1]
+            if span.state.kept_at is not None and turn.kept:
+                replays.append(Replay([span.state.kept_at + node for node in turn.kept], turn.generation.state))
         if replays:
             self._target.replay(replays)

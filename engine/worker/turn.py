@@ -4,20 +4,27 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from engine.drafting.tree import ROOT, Tree
 from engine.errors import GrammarFailed
 from engine.model.decoder import Span
-from engine.protocol import Finish, Logprobs, Output, ProposerName
+from engine.model.inputs import Move
+from engine.protocol import Finish, Logprobs, Output
 from engine.worker.generation import Generation
 from forerun_kernels.sampling import NO_TOKEN, Sampled, SampleRow
+
+_NO_DRAFT = Tree()
 
 
 class Turn:
     def __init__(self, generation: Generation, limit: int) -> None:
         self.generation = generation
-        self.drafted_by: Sequence[ProposerName] = ()
+        self.tree = _NO_DRAFT
+        self.ranked = 0  # how many of the likeliest tokens a proposer wants to see of each row that decodes
+        self.kept: Sequence[int] = ()  # the tree's nodes that were committed, and now count as computed
         self.rows: list[SampleRow] = []
         self._ranks: Sequence[int] = ()  # of the prompt's tokens
         known = len(generation.tokens)
+        self.start = generation.computed
         self._end = min(limit, known)
         self._samples = self._end == known
         # Row p holds the logits of token p + 1.
@@ -25,21 +32,43 @@ class Turn:
         self._scores = max(0, scores_until - max(generation.scored, generation.computed))
         self.decodes = generation.computed == known - 1 and known > len(generation.request.prompt)
         self.prompt_rows = 0 if self.decodes else self._end - generation.computed
+        self.lookahead = limit - known if self.decodes else 0
         # The last token that the length limits allow comes from the row before it.
-        self.lookahead = min(limit - known, generation.remaining - 1) if self.decodes else 0
+        self.most_depth = generation.remaining - 1
 
     def span(self) -> Span:
-        generation = self.generation
-        tokens = generation.tokens[generation.computed : self._end] + generation.draft
-        logits = self._scores + (1 + len(generation.draft) if self._samples else 0)
-        return Span(tokens, generation.computed, generation.blocks, logits)
+        generation, tree = self.generation, self.tree
+        tokens = generation.tokens[self.start : self._end] + [node.path[-1] for node in tree.nodes]
+        logits = self._scores + (1 + len(tree) if self._samples else 0)
+        parents = () if tree.is_chain else [self._end + parent for parent in tree.parents]
+        return Span(tokens, self.start, generation.blocks, logits, None, parents)
 
     def prepare_rows(self) -> None:
         """Fill `rows`: one for each of the span's logits."""
         generation = self.generation
         self.rows = generation.scoring_rows(generation.scored + 1, generation.scored + 1 + self._scores)
         if self._samples:
-            self.rows += generation.verification_rows()
+            rows = [generation.sample_row(), *(node.row for node in self.tree.nodes if node.row)]
+            logprobs = max(generation.request.logprobs or 0, self.ranked) or generation.request.logprobs
+            self.rows += rows if logprobs is None else [row._replace(logprobs=logprobs) for row in rows]
+
+    def trimmed(self, sampled: Sequence[Sampled]) -> Sequence[Sampled]:
+        """Without the alternatives that only a proposer asked for."""
+        logprobs = self.generation.request.logprobs
+        if logprobs is None or logprobs >= self.ranked:
+            return sampled
+        return [row._replace(top=row.top[:logprobs]) for row in sampled]
+
+    def move(self) -> Move | None:
+        """What brings the KV of the committed nodes to the slots of their positions."""
+        if not self.kept or self.kept[-1] < len(self.kept):
+            return None
+        return Move(self.generation.blocks, self._end, [self._end + node for node in self.kept])
+
+    def computed_rows(self, first: int) -> Sequence[int]:
+        """Which rows have left KV, by position, if the span's begin at `first`."""
+        known = range(first, first + min(self.generation.computed, self._end) - self.start)
+        return [*known, *(known.stop + node for node in self.kept)] if self.kept else known
 
     @property
     def wants_details(self) -> bool:
@@ -61,29 +90,28 @@ class Turn:
         ]
 
     def commit(self, sampled: Sequence[Sampled], patience: Callable[[], float]) -> Output:
-        """Commit token by token, while the sampled token equals the draft's.
+        """Commit token by token, and go on to the child that equals the sampled token while there is one.
 
         A token that the grammar has not read within `patience` is dropped, and a later step samples the same one again.
         Where a recurrent state has gone past its row, that step takes it from `generation.held` instead.
         """
         generation = self.generation
-        draft = generation.drop_draft()
         scores, choices = sampled[: self._scores], sampled[self._scores :]
         committed: list[Sampled] = []
-        accepted, finish, held, generation.held = 0, None, False, None
-        for choice in choices:
+        accepted: list[int] = []
+        node, finish, held, generation.held = ROOT if choices else None, None, False, None
+        while node is not None and not finish:
+            choice = choices[node + 1]
             _require_finite(choice)
             if held := not generation.can_commit(choice.token, patience()):
                 generation.held = None if committed else choice
                 break
             committed.append(choice)
             finish = generation.commit(choice.token)
-            if accepted == len(draft) or choice.token != draft[accepted]:
-                break
-            accepted += 1
-            if finish:
-                break
+            if (node := self.tree.child(node, choice.token)) is not None:
+                accepted.append(node)
         generation.computed = len(generation.tokens) - 1 if self._samples else self._end
+        self.kept = accepted[: max(0, generation.computed - self._end)]
         generation.scored += len(scores)
         return Output(
             request_id=generation.request.id,
@@ -92,9 +120,10 @@ class Turn:
             tokens=tuple(choice.token for choice in committed),
             logprobs=_logprobs(committed) if generation.request.logprobs is not None else (),
             prompt_logprobs=_logprobs(scores, self._ranks),
-            drafted_by=tuple(self.drafted_by[: len(committed) if finish or held else None]),
-            accepted=accepted,
+            drafted_by=self.tree.drafted_by(accepted)[: len(committed) if finish or held else None],
+            accepted=len(accepted),
             finish=finish,
+            draft_rows=len(self.tree),
         )
 
 

@@ -70,20 +70,24 @@ class Worker:
         started = self._clock()
         budget = min(step.draft_budget, KEPT_ROWS) if self._states else step.draft_budget
         self._speculation.propose(turns, budget, step.prompts_compete)
-        generations, spans = [turn.generation for turn in turns], [turn.span() for turn in turns]
+        spans = [turn.span() for turn in turns]
         if self._states:
-            spans = self._states.attach(generations, spans)
+            spans = self._states.attach(turns, spans)
         proposed = self._clock()
         logits = self._target.forward(spans)
         forwarded = self._clock()
         rows = [row for turn, span in zip(turns, spans, strict=True) for row in self._sample_rows(turn, span)]
         masked = self._clock()
-        outputs = self._commit(turns, spans, logits, self._sample(logits, rows))
+        sampled = self._sample(logits, rows)
+        studying = self._speculation.study(turns, spans, sampled)
+        outputs = self._commit(turns, spans, logits, sampled)
+        if moves := [move for turn in turns if (move := turn.move())]:
+            self._target.move(moves)
         if self._states:
-            self._states.commit(generations, spans)
+            self._states.commit(turns, spans)
         self._speculation.observe(turns, spans)
         ended = self._clock()
-        self._speculation.end_step(spans, outputs, ended - started, proposed - started)
+        self._speculation.end_step(spans, outputs, ended - started, proposed - started + studying)
         seconds = Phases(proposed - started, masked - forwarded, forwarded - proposed, ended - masked)
         return outputs, sum(len(span.tokens) for span in spans), seconds
 
@@ -169,7 +173,7 @@ class Worker:
             if request.id not in self._generations:
                 continue
             try:
-                own = sampled[start:end]
+                own = turn.trimmed(sampled[start:end])
                 if own and turn.wants_details:
                     own = turn.detailed(logits[start:end], own)
                 outputs.append(self._settle(turn, own, patience))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from engine.drafting.interface import Context, Guess
+from engine.drafting.interface import Context, Guess, Path
 from engine.drafting.proposers.index import Match, NgramIndex, match_at
 
 BREAK = -1
@@ -12,6 +12,7 @@ BREAK = -1
 _FIRM = 4  # a match this long shows where the answer is copying from
 _NEAR = 48  # an edit usually resumes within this many tokens of where the copy broke off
 _NEAR_BONUS = 3  # tokens of match length that being there is worth
+_MOST_GUESSES = 3
 
 
 class Place(NamedTuple):
@@ -20,6 +21,13 @@ class Place(NamedTuple):
     source: Sequence[int]
     position: int
     at: int
+
+
+class _Trail(NamedTuple):
+    """What a node leaves to its children."""
+
+    matches: Sequence[Match]
+    place: Place | None
 
 
 class Copier:
@@ -35,41 +43,48 @@ class Copier:
         self._indexes = indexes
         self._shortest = shortest
         self._longest = longest
-        self._places = [start] if start else []  # the last one that committed tokens back, then the draft's
-        self._matches: list[Match] = []
+        self._place = start  # the last that committed tokens back
+        self._root = len(context.tokens)
+        self._trails: dict[Path, _Trail] = {}
 
-    def guess(self) -> Guess | None:
-        context = self._context
-        if context.draft:
-            self._advance(context.draft[-1])
-        else:
-            self._matches = []
-            self._places = [place for place in self._places if place.at < len(context.tokens)][-1:] or self._places[:1]
-        if not self._matches:
-            self._matches = self._search()
-        return self._vote() if self._matches else None
+    def guess(self) -> Sequence[Guess]:
+        path = self._context.draft
+        if not path:
+            self._restart()
+        before = self._trails.get(path[:-1]) or _Trail((), self._place)
+        matches = (path and self._advance(before.matches, path[-1])) or self._search(before.place)
+        guesses, place = self._vote(matches, before.place) if matches else ((), before.place)
+        self._trails[path] = _Trail(matches, place)
+        return guesses
 
-    def _advance(self, token: int) -> None:
-        """Follow the matches that foresaw `token`. If one stood for several, they may part here: search again."""
-        right: list[Match] = []
-        for match in self._matches:
-            if match.source[match.position] != token:
-                continue
-            if match.weight > 1:
-                right.clear()
+    def _restart(self) -> None:
+        tokens = self._context.tokens
+        path: Path = ()
+        for position in range(self._root, len(tokens)):
+            if path not in self._trails:
                 break
-            match.position += 1
-            match.length += match.length < self._longest
-            if match.position < len(match.source):
-                right.append(match)
-        self._matches = right
+            self._place, path = self._trails[path].place, (*path, tokens[position])
+        self._root = len(tokens)
+        self._trails.clear()
 
-    def _search(self) -> list[Match]:
+    def _advance(self, matches: Sequence[Match], token: int) -> list[Match]:
+        """Follow the matches that foresaw `token`. If one stood for several, they may part here: search again."""
+        right = []
+        for source, position, length, weight in matches:
+            if source[position] != token:
+                continue
+            if weight > 1:
+                return []
+            if position + 1 < len(source):
+                right.append(Match(source, position + 1, length + (length < self._longest)))
+        return right
+
+    def _search(self, place: Place | None) -> list[Match]:
         context = self._context
-        tail = (context.tokens[-self._longest :] + context.draft[-self._longest :])[-self._longest :]
+        tail = [*context.tokens[-self._longest :], *context.draft[-self._longest :]][-self._longest :]
         matches = [match for index in self._indexes() for match in index.find(tail)]
-        if self._places:
-            matches += [match for match in self._resume(self._places[-1], tail) if not _among(match, matches)]
+        if place:
+            matches += [match for match in self._resume(place, tail) if not _among(match, matches)]
         return [match for match in matches if match.length >= self._shortest]
 
     def _resume(self, place: Place, tail: list[int]) -> list[Match]:
@@ -82,13 +97,13 @@ class Copier:
             positions.add(place.position + replaced)
         return [match_at(source, position, tail) for position in positions]
 
-    def _vote(self) -> Guess | None:
+    def _vote(self, matches: Sequence[Match], place: Place | None) -> tuple[Sequence[Guess], Place | None]:
+        """The guesses, and where the copy then stands."""
         context = self._context
-        place = self._places[-1] if self._places else None
         followed, left_at = (place.source, place.position) if place else (None, 0)
         votes: dict[int, int] = {}
         leaders: dict[int, tuple[int, Match, bool]] = {}
-        for match in self._matches:
+        for match in matches:
             token = match.source[match.position]
             near = match.source is followed and 0 <= match.position - left_at <= _NEAR
             strength = (match.length + 1 + _NEAR_BONUS * near) ** 3
@@ -98,20 +113,21 @@ class Copier:
                     leaders[token] = strength, match, near
             elif token != BREAK and context.allows(token):
                 votes[token], leaders[token] = strength * match.weight, (strength, match, near)
-        if not votes:
-            return None
-        token = max(votes, key=votes.__getitem__)
-        _, leader, near = leaders[token]
-        source, position, length = leader.source, leader.position, leader.length
-        at = len(context.tokens) + len(context.draft)
+        at, total, guesses = len(context.tokens) + len(context.draft), sum(votes.values()), []
         # A short match means much in an answer that has been copying, and little in free prose.
         copying = context.request.grammar is not None or (place is not None and at - place.at <= _NEAR)
-        if length >= _FIRM:
-            self._places.append(Place(source, position, at))
-        contested = votes[token] < 0.8 * sum(votes.values())
-        grade = length if length < 4 else length.bit_length() + 1
-        prior = (length + near + 0.2) / (length + near + 2.5) * (0.6 if contested else 1.0)
-        return Guess(token, (grade, near, copying, contested, source is context.tokens), prior)
+        left = 1.0  # the chance that the guesses so far are wrong
+        for rank, token in enumerate(sorted(votes, key=votes.__getitem__, reverse=True)[:_MOST_GUESSES]):
+            _, (source, position, length, _), near = leaders[token]
+            if not rank and length >= _FIRM:
+                place = Place(source, position, at)
+            contested = votes[token] < 0.8 * total
+            grade = length if length < 4 else length.bit_length() + 1
+            prior = left * (length + near + 0.2) / (length + near + 2.5) * (0.6 if contested else 1.0)
+            prior *= 1.0 if copying or length >= _FIRM else 0.6
+            guesses.append(Guess(token, (rank, grade, near, copying, contested, source is context.tokens), prior))
+            left = (left - prior) / 2
+        return guesses, place
 
 
 def _among(match: Match, matches: list[Match]) -> bool:

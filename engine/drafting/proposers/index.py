@@ -4,7 +4,7 @@ import sys
 from array import array
 from bisect import bisect
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +14,7 @@ _POSITION_MASK = (1 << 28) - 1
 _DISTINCTIVE = 16  # tokens: longer n-grams would cost as much again to index, and tell few more places apart
 
 
-@dataclass(slots=True)
-class Match:
+class Match(NamedTuple):
     """The `length` tokens before `source[position]` equal the end of what was looked up."""
 
     source: Sequence[int]

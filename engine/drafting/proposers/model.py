@@ -3,43 +3,42 @@
 The model samples with the target's rule and noise, so the two agree wherever their logits are close.
 """
 
-import math
-from bisect import bisect
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
 
 import numpy as np
-from torch import Tensor
 
 from engine.checkpoint.files import ModelFiles
 from engine.config import Config
-from engine.drafting.interface import Context, DraftModel, Guess, LoadedDraft
+from engine.drafting.interface import Computed, Context, DraftModel, Guess, LoadedDraft, Path, Question, Reading
+from engine.drafting.proposers.ranking import sample_guesses
+from engine.drafting.proposers.slots import TreeSlots
 from engine.errors import StartupError
 from engine.model.cache import KVCache, Slots
 from engine.model.decoder import Decoder, Span
-from engine.model.inputs import NO_SLOT, StateUse
+from engine.model.inputs import NO_SLOT, Move, StateUse
 from engine.model.shard import Shard, check_heads
 from engine.model.weights import Weights, draft_bits, load_weights, megabytes
 from engine.plan import DraftSpec, Plan
 from engine.ranks.rank import Rank
-from forerun_kernels.protocol import Kernels
-from forerun_kernels.sampling import NO_TOKEN
-
-_MARGIN_GRADES = (0.25, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 9.0)
 
 
 @dataclass
 class Progress:
     valid: int = 0  # committed tokens whose KV this model has
-    ahead: list[int] = field(default_factory=list)  # what it has read past them in this step
-    saved: int = 0  # the tokens, all known, that a recurrent model's lasting state has read
+    tree: TreeSlots | None = None  # once it has read them all in this step
+    filled: int = 0  # blocks that have been offered to other requests
 
 
 class ModelProposer:
-    """A draft model whose own KV cache uses the target's block ids, and is filled only when it is needed."""
+    """A draft model whose own KV cache uses the target's block ids, and is filled only when it is needed.
 
-    recurrent = False
+    A recurrent state cannot branch, so a model that has one reads a single path, whose siblings stay leaves.
+    """
+
+    reading = Reading.TREE
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
@@ -51,30 +50,51 @@ class ModelProposer:
         self._progress: dict[str, Progress] = {}
 
     def backlog(self, context: Context) -> int | None:
-        known = len(context.tokens) + len(context.draft)
-        if known >= self._max_len:
-            return None
-        progress = self._progress_of(context)
-        return known - progress.valid - len(progress.ahead)
+        known = len(context.tokens)
+        return None if known >= self._max_len else known - self._progress_of(context).valid
 
     def catch_up(self, context: Context, count: int) -> None:
-        self._decoder.forward([self._read(context, count, logits=0)])
+        progress = self._progress_of(context)
+        start, end = progress.valid, progress.valid + count
+        state = self._slots and self._state_use(context, self._slots, start, end)
+        self._decoder.forward([Span(context.tokens[start:end], start, context.blocks, 0, state)])
         self._kernels.platform.synchronize()  # or this pass's time would be taken for the next one's
-        self._confirm(context, self._progress_of(context))  # at once, for other requests with this prefix
+        self._confirm(context, progress, end)  # at once, for other requests with this prefix
 
-    def guess(self, contexts: Sequence[Context]) -> list[Guess | None]:
-        logits = self._decoder.forward([self._read(context, self._max_len, logits=1) for context in contexts])
-        return choose(self._kernels, logits, contexts)
+    def unread(self, context: Context, path: Path) -> int | None:
+        if tree := self._progress_of(context).tree:
+            return tree.missing(path) or None  # a node that was read on the way to another has left no logits
+        return self._new_tree(context).missing(path)
 
-    def observe(self, contexts: Sequence[Context], spans: Sequence[Span]) -> None:
-        pass
+    def guess(self, questions: Sequence[Question]) -> list[Sequence[Guess]]:
+        spans: list[Span] = []
+        rows: list[int | None] = []  # of the logits, for each question
+        for context, own in groupby(questions, attrgetter("context")):
+            span, slots = self._read(context, [question.path for question in own])
+            offset = sum(each.logits for each in spans) + span.logits - span.start - len(span.tokens)
+            rows += [None if slot is None else offset + slot for slot in slots]
+            spans += [span] if span.tokens else []
+        found = [row for row in rows if row is not None]
+        if not found:
+            return [()] * len(questions)
+        logits = self._decoder.forward(spans)
+        if found != list(range(len(logits))):
+            logits = logits[found]
+        asked = [question.row for question, row in zip(questions, rows, strict=True) if row is not None]
+        answers = iter(sample_guesses(self._kernels, logits, asked))
+        return [() if row is None else next(answers) for row in rows]
 
-    def settle(self, context: Context) -> None:
-        if (progress := self._progress.get(context.request.id)) and progress.ahead:
-            self._confirm(context, progress)
-            progress.ahead.clear()
-            if self._slots:  # what was read as a guess is read again
-                progress.valid = min(progress.valid, progress.saved)
+    def observe(self, computed: Sequence[Computed]) -> None:
+        moves = []
+        for context, *_ in computed:
+            if (progress := self._progress.get(context.request.id)) and (tree := progress.tree):
+                progress.tree, first = None, tree.root + 1
+                slots = self._kept(tree, context.tokens[first : context.computed])
+                if slots and slots[-1] >= first + len(slots):
+                    moves.append(Move(context.blocks, first, slots))
+                self._confirm(context, progress, first + len(slots))
+        if moves:
+            self._decoder.move(moves)
 
     def forget(self, context: Context) -> None:
         self._progress.pop(context.request.id, None)
@@ -84,44 +104,53 @@ class ModelProposer:
 
     def _progress_of(self, context: Context) -> Progress:
         progress = self._progress.setdefault(context.request.id, Progress())
-        if not progress.ahead:
+        if not progress.tree:
             progress.valid = self._inherited(context, progress.valid)
         return progress
 
     def _inherited(self, context: Context, valid: int) -> int:
         """Skip the blocks that were filled for another request with the same prefix. They hold no recurrent state."""
         if self._slots:
-            return valid
+            return valid if valid < len(context.tokens) else 0  # its state cannot go back to read the last token again
         block = valid // self._block_size
         while block < context.computed // self._block_size and self._filled[context.blocks[block]]:
             block += 1
-        return max(valid, block * self._block_size)
+        return min(max(valid, block * self._block_size), context.computed)
 
-    def _confirm(self, context: Context, progress: Progress) -> None:
-        """Keep what was read ahead as far as it equals the tokens that the target has computed."""
-        start = progress.valid
-        for token in progress.ahead:
-            if progress.valid == context.computed or token != context.tokens[progress.valid]:
-                break
-            progress.valid += 1
-        del progress.ahead[: progress.valid - start]
-        self._filled[context.blocks[start // self._block_size : progress.valid // self._block_size]] = True
+    def _kept(self, tree: TreeSlots, accepted: Sequence[int]) -> list[int]:
+        """The slots whose KV goes on as that of committed tokens. A lasting state has read no guess."""
+        return [] if self._slots else tree.along(accepted)
 
-    def _read(self, context: Context, most: int, logits: int) -> Span:
+    def _confirm(self, context: Context, progress: Progress, valid: int) -> None:
+        whole = min(valid, context.computed) // self._block_size
+        self._filled[context.blocks[progress.filled : whole]] = True
+        progress.valid, progress.filled = valid, whole
+
+    def _new_tree(self, context: Context) -> TreeSlots:
+        end = min(len(context.blocks) * self._block_size, self._max_len)
+        return TreeSlots(len(context.tokens) - 1, end, branches=not self._slots)
+
+    def _read(self, context: Context, paths: Sequence[Path]) -> tuple[Span, list[int | None]]:
+        """The span that reads the backlog and the paths, and the slot of each path that it will give logits for."""
         progress = self._progress_of(context)
-        start = progress.valid + len(progress.ahead)
-        tokens = (context.tokens[start : start + most] + context.draft[max(0, start - len(context.tokens)) :])[:most]
-        state = self._slots and self._state_use(context, progress, self._slots, start + len(tokens))
-        progress.ahead += tokens
-        return Span(tokens, start, context.blocks, logits, state)
+        backlog = context.tokens[progress.valid :]
+        tree = progress.tree or self._new_tree(context)
+        read = len(tree.tokens)
+        start = progress.valid + read
+        slots = [tree.slot(path) if tree.add(path) and tree.slot(path) >= start else None for path in paths]
+        end = tree.root + 1 + len(tree.tokens)
+        logits = end - min((slot for slot in slots if slot is not None), default=end)
+        if not logits:
+            return Span((), start, context.blocks, 0), slots
+        state = self._slots and self._state_use(context, self._slots, start, end)
+        progress.valid, progress.tree = len(context.tokens), tree
+        return Span(backlog + tree.tokens[read:], start, context.blocks, logits, state, tree.span_parents()), slots
 
-    def _state_use(self, context: Context, progress: Progress, slots: Slots, end: int) -> StateUse:
-        known, guessed = slots.known(context.seat), slots.guessed(context.seat)
-        source = guessed if progress.ahead else known if progress.valid else NO_SLOT
-        if progress.valid + len(progress.ahead) >= len(context.tokens):
-            return StateUse(source, ((end, guessed),))
-        progress.saved = min(end, len(context.tokens))
-        return StateUse(source, ((progress.saved, known), (end, guessed)))
+    def _state_use(self, context: Context, slots: Slots, start: int, end: int) -> StateUse:
+        known, guessed, committed = slots.known(context.seat), slots.guessed(context.seat), len(context.tokens)
+        if start >= committed:
+            return StateUse(guessed, ((end, guessed),))
+        return StateUse(known if start else NO_SLOT, ((min(end, committed), known), (end, guessed)))
 
 
 class ModelLoader:
@@ -174,15 +203,3 @@ def with_weights(plan: Plan, draft: DraftSpec, weights: Weights, summary: str = 
 
 def describe_cost(draft: Weights, target: Weights) -> str:
     return f"{megabytes(draft.nbytes)}; a draft token costs about {draft.nbytes / target.nbytes:.0%} of a step"
-
-
-def choose(kernels: Kernels[Any, Any], logits: Tensor, contexts: Sequence[Context]) -> list[Guess | None]:
-    """From a draft model's logits [contexts, vocab], as the target would from its own."""
-    return [
-        None if token == NO_TOKEN else Guess(token, bisect(_MARGIN_GRADES, margin), _prior(margin))
-        for token, margin, *_ in kernels.sample(logits, [context.sample_row() for context in contexts])
-    ]
-
-
-def _prior(margin: float) -> float:
-    return 0.99 - 0.6 * math.exp(-margin / 2.5)

@@ -1,6 +1,7 @@
 """Drafts copied from the request's `prediction`."""
 
 import re
+from collections.abc import Sequence
 from itertools import takewhile
 from operator import eq
 from weakref import WeakValueDictionary
@@ -68,7 +69,7 @@ class _Prediction:
         self._crlf = False
         self._shared, self._copier = proposer.follow(context, self._text)
 
-    def guess(self) -> Guess | None:
+    def guess(self) -> Sequence[Guess]:
         tokens, token_bytes = self._context.tokens, self._proposer.vocabulary.token_bytes
         if not self._crlf and any(b"\r" in token_bytes[token] for token in tokens[self._checked :]):
             self._crlf = True

@@ -1,8 +1,11 @@
 """Drafts from a rounded copy of the target (`self`)."""
 
+from collections.abc import Sequence
+
 from engine.checkpoint.files import ModelFiles
 from engine.drafting.interface import Context, DraftModel, LoadedDraft
-from engine.drafting.proposers.model import ModelProposer, Progress, describe_cost
+from engine.drafting.proposers.model import ModelProposer, describe_cost
+from engine.drafting.proposers.slots import TreeSlots
 from engine.errors import StartupError
 from engine.model.cache import Slots
 from engine.model.decoder import Decoder
@@ -18,9 +21,12 @@ class SelfProposer(ModelProposer):
     def _inherited(self, context: Context, valid: int) -> int:
         return context.computed
 
-    def _state_use(self, context: Context, progress: Progress, slots: Slots, end: int) -> StateUse:
+    def _kept(self, tree: TreeSlots, accepted: Sequence[int]) -> list[int]:
+        return []
+
+    def _state_use(self, context: Context, slots: Slots, start: int, end: int) -> StateUse:
         guessed = slots.guessed(context.seat)
-        return StateUse(guessed if progress.ahead else context.state, ((end, guessed),))
+        return StateUse(guessed if start > context.computed else context.state, ((end, guessed),))
 
 
 class SelfLoader:

@@ -81,10 +81,18 @@ class EagleHead:
         return states
 
     def advance(self, spans: Sequence[Span], states: Sequence[Tensor]) -> Tensor:
-        """One row for each span, from its state [hidden]. Returns [spans, hidden]: the states for the next rows."""
+        """The spans' rows, each from its state [hidden]. Returns [rows, hidden]: the states for their children."""
+        results, row = [], 0
+        for part in cut_into_passes(spans, self._max_rows):
+            count = sum(len(span.tokens) for span in part)
+            results.append(self._advance(part, states[row : row + count]))
+            row += count
+        return results[0] if len(results) == 1 else torch.cat(results)
+
+    def _advance(self, spans: Sequence[Span], states: Sequence[Tensor]) -> Tensor:
         kernels, weights, layer = self._kernels, self._weights, self._layer
         (tokens, rows, *_), _ = self._inputs.views(*self._inputs.stage(spans))
-        x = self._activations.first(len(spans))
+        x = self._activations.first(len(states))
         torch.stack(list(states), out=x.hidden)
         joined = self._store(tokens, rows, x)
         queries = x.qkv[:, : weights.query.outputs]
