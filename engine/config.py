@@ -31,7 +31,7 @@ class SpeculativeConfig:
     )
     tree_rows: int | None = _setting(
         None,
-        "Most tokens in one request's draft, siblings included. 0 drafts chains, as the default does unless `adaptive`.",
+        "Most tokens in one request's draft, siblings included. 0 drafts chains, the default if not `adaptive`.",
         0,
     )
 

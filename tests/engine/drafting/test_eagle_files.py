@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine.config import Config, SpeculativeConfig
-from engine.drafting.proposers.eagle.proposer import eagle_spec
+from engine.drafting.proposers.eagle.loader import eagle_spec
 from engine.drafting.proposers.eagle.weights import load_eagle_weights
 from engine.errors import StartupError
 from engine.model.shard import Shard
