@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from typing import get_args
 
@@ -20,6 +20,7 @@ from engine.scheduling.scheduler import Events, Load
 _TOKEN_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 2.5, 5, 10, 40)
 _REQUEST_SECONDS = (0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640, 1280, 2560)
 _TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
+_DRAFT_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512)
 
 
 class _Tally(Collector):
@@ -64,11 +65,14 @@ class Metrics:
         counter, tally, gauge, histogram = self._counter, self._tally, self._gauge, self._histogram
 
         self._drafts = tally("spec_decode_num_drafts", "Drafts, by the proposer that began them.", "proposer")
-        self._drafted = tally("spec_decode_num_draft_tokens", "Draft tokens that were verified.", "proposer")
+        self._drafted = tally("spec_decode_num_draft_tokens", "Draft tokens, one for each level.", "proposer")
         self._accepted = tally("spec_decode_num_accepted_tokens", "Draft tokens that were committed.", "proposer")
         self._accepted_at = tally(
             "spec_decode_num_accepted_tokens_per_pos", "The same, by place in the draft.", "proposer", "position"
         )
+        self._draft_rows = counter("spec_decode_num_draft_rows", "Draft nodes that were verified, siblings included.")
+        self._tree_rows = histogram("spec_decode_tree_rows", "The nodes of one draft.", _DRAFT_SIZES)
+        self._tree_depth = histogram("spec_decode_tree_depth", "The levels of one draft.", _DRAFT_SIZES)
         self._speedup = gauge("spec_decode_speedup", "The estimated speed against plain decoding.")
         self._step_seconds = counter("step_seconds", "The worker's time, by phase of a step.", "phase")
         self._step_rows = histogram("iteration_tokens_total", "The rows of a step.", _TOKENS)
@@ -84,6 +88,7 @@ class Metrics:
 
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens, once for all the choices of a prompt.")
         self._generated = counter("generation_tokens", "Tokens generated.")
+        self._steps = counter("generation_steps", "Steps that generated tokens, once for each request in them.")
         self._ended = counter("request_success", "Choices that ended, by reason.", "finished_reason")
         self._first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.")
         self._between_tokens = histogram("inter_token_latency_seconds", "Between tokens.", _TOKEN_SECONDS)
@@ -128,12 +133,22 @@ class Metrics:
 
     def drafts_verified(self, drafted_by: tuple[ProposerName, ...], accepted: int, times: int) -> None:
         self._drafts.counts[drafted_by[0]] += times
+        self._tree_depth.observe(len(drafted_by), times)
         drafted, accepted_by, accepted_at = self._drafted.counts, self._accepted.counts, self._accepted_at.counts
         for proposer in set(drafted_by):
             drafted[proposer] += drafted_by.count(proposer) * times
         for position, proposer in enumerate(drafted_by[:accepted]):
             accepted_by[proposer] += times
             accepted_at[proposer, position] += times
+
+    def rows_verified(self, drafts: Mapping[int, int]) -> None:
+        """`drafts` tells how many of a step's drafts had each number of rows."""
+        self._draft_rows.inc(sum(rows * times for rows, times in drafts.items()))
+        for rows, times in drafts.items():
+            self._tree_rows.observe(rows, times)
+
+    def requests_advanced(self, count: int) -> None:
+        self._steps.inc(count)
 
     def first_token(self, seconds: float, prompt_tokens: int) -> None:
         self._first_token.observe(seconds)

@@ -20,6 +20,7 @@ _SUMMED = (
     "generation_tokens_total",
     "spec_decode_num_drafts_total",
     "spec_decode_num_draft_tokens_total",
+    "spec_decode_num_draft_rows_total",
     "spec_decode_num_accepted_tokens_total",
     "prefix_cache_queries_total",
     "prefix_cache_hits_total",
@@ -85,11 +86,14 @@ class Traffic:
                 progress.last_token_at = now
             if output.finish:
                 self.ended(output.request_id, output.finish.reason)
+        self._metrics.requests_advanced(len(bursts))
         for (count, before), times in Counter(bursts).items():
             self._metrics.later_tokens(count * times, (now - before) / count)  # a burst's tokens share its time
         drafts = Counter([(output.drafted_by, output.accepted) for output in outputs if output.drafted_by])
         for (drafted_by, accepted), times in drafts.items():
             self._metrics.drafts_verified(drafted_by, accepted, times)
+        if rows := [output.draft_rows for output in outputs if output.draft_rows]:
+            self._metrics.rows_verified(Counter(rows))
 
     def ended(self, request_id: str, reason: str) -> None:
         progress = self._requests.pop(request_id)
@@ -113,14 +117,16 @@ class Traffic:
     def summary(self, load: Load) -> str | None:
         """The traffic since the last summary, or None if there was none."""
         totals, now = [self._metrics.total(name) for name in _SUMMED], self._clock()
-        tokens, drafts, drafted, accepted, queries, hits = (a - b for a, b in zip(totals, self._totals, strict=True))
+        gains = (total - before for total, before in zip(totals, self._totals, strict=True))
+        tokens, drafts, drafted, rows, accepted, queries, hits = gains
         seconds = now - self._summarized_at
         self._totals, self._summarized_at = totals, now
         if not (tokens or queries or self._requests):
             return None
         return (
             f"{tokens / seconds:.1f} tokens/s, acceptance {_ratio(accepted, drafted, '.0%')}, "
-            f"draft length {_ratio(drafted, drafts, '.1f')}, prefix cache hits {_ratio(hits, queries, '.0%')}, "
+            f"draft length {_ratio(drafted, drafts, '.1f')}, draft rows {_ratio(rows, drafts, '.1f')}, "
+            f"prefix cache hits {_ratio(hits, queries, '.0%')}, "
             f"{load.running} running, {load.waiting} waiting, KV cache {load.used_blocks / load.total_blocks:.0%} used"
         )
 
@@ -128,6 +134,7 @@ class Traffic:
         progress.milestones = Milestones(progress.milestones.started, seconds)
         self._metrics.first_token(seconds, len(progress.request.prompt) if progress.first_choice else 0)
         self._metrics.later_tokens(count - 1, 0.0)
+        self._metrics.requests_advanced(1)
 
     def _answered(self, progress: _Progress, seconds: float) -> None:
         started, first_token = (seconds if each is None else each for each in progress.milestones)

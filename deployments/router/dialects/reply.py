@@ -44,7 +44,9 @@ class Reply:
         if (finish := output.finish) and finish.reason == "error":
             raise RequestError(finish.error) if finish.clients_fault else errors.GenerationFailed(finish.error)
         if finish and self._work.prompt_only:
-            output = output._replace(tokens=(), logprobs=(), drafted_by=(), accepted=0, finish=Finish("length"))
+            output = output._replace(
+                tokens=(), logprobs=(), drafted_by=(), accepted=0, draft_rows=0, finish=Finish("length")
+            )
         events, thinking_tokens = self._work.decoders[output.request_id].feed(output)
         self._tally.add(output, thinking_tokens)
         return self._writer.add(output, events, self._tally)

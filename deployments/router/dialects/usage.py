@@ -18,7 +18,9 @@ class Tally:
         self.prompt_tokens = sum(len(choices[0].prompt) for choices in prompts)
         self._cached = {choices[0].id: 0 for choices in prompts}
         self.cached_tokens = 0
+        self._steps = 0
         self._drafts = 0
+        self._draft_rows = 0
         self._drafted: Counter[ProposerName] = Counter()
         self._accepted: Counter[ProposerName] = Counter()
         self.completion_tokens = 0
@@ -30,6 +32,8 @@ class Tally:
         if output.request_id in self._cached:
             self.cached_tokens += output.cached_tokens - self._cached[output.request_id]
             self._cached[output.request_id] = output.cached_tokens
+        self._steps += bool(output.tokens)
+        self._draft_rows += output.draft_rows
         if output.drafted_by:
             self._drafts += 1
             self._drafted.update(output.drafted_by)
@@ -58,8 +62,10 @@ class Tally:
     def metrics(self) -> Json:
         drafted, accepted = self._drafted.total(), self._accepted.total()
         speculation = {
+            "num_steps": self._steps,
             "num_spec_steps": self._drafts,
             "num_draft_tokens": drafted,
+            "num_draft_rows": self._draft_rows,
             "num_accepted_draft_tokens": accepted,
             "draft_acceptance_rate": accepted / max(drafted, 1),
             "mean_acceptance_length": 1 + accepted / max(self._drafts, 1),

@@ -26,6 +26,7 @@ class Progress:
     scores_seen: int = 0
     drafts: int = 0
     drafted: int = 0
+    draft_rows: int = 0
     accepted: int = 0
 
 
@@ -94,6 +95,7 @@ class InFlightRequest:
                 progress.milestones = Milestones(progress.milestones.started, self.age)
             progress.tokens += output.tokens
             self._losses = 0
+        progress.draft_rows += output.draft_rows
         if output.drafted_by:
             progress.drafts += 1
             progress.drafted += len(output.drafted_by)

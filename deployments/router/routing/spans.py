@@ -93,6 +93,7 @@ def _speculation(choice: Progress) -> dict[str, float]:
     return {
         "num_spec_steps": choice.drafts,
         "num_draft_tokens": choice.drafted,
+        "num_draft_rows": choice.draft_rows,
         "num_accepted_draft_tokens": choice.accepted,
         **rate,
     }

@@ -187,13 +187,16 @@ def test_the_figures_of_speculation_and_the_caveats_are_told(agent, dialect):
             "tokens": tokens_of("a b"),
             "drafted_by": ("lookup",) * 3,
             "accepted": 2,
+            "draft_rows": 8,
             "reproducible": False,
             "finish": Finish("stop"),
         }
     )
     tools = json.loads(json.dumps(TOOLS[dialect]).replace('"string"', '"array", "uniqueItems": true'))
     reply = getattr(agent, dialect)(tools=tools).json()
-    assert reply["metrics"]["speculative_decoding"]["by_proposer"] == {"lookup": {"drafted": 3, "accepted": 2}}
+    figures = reply["metrics"]["speculative_decoding"]
+    assert figures["by_proposer"] == {"lookup": {"drafted": 3, "accepted": 2}}
+    assert (figures["num_steps"], figures["num_draft_rows"], figures["draft_acceptance_rate"]) == (1, 8, 2 / 3)
     assert (reply["reproducible"], reply["unenforced"][0]["keyword"]) == (False, "uniqueItems")
 
 

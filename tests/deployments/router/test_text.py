@@ -98,9 +98,15 @@ def test_echo_scores_the_prompt_as_its_chunks_come(api, prompt, max_tokens, answ
 
 def test_the_figures_are_a_recount_of_the_outputs(api):
     steps = [
+        {},
         {"tokens": (40,)},
-        {"tokens": (41, 42, 43, 44), "drafted_by": ("prediction",) * 2 + ("lookup",) * 3, "accepted": 3},
-        {"tokens": (45,), "drafted_by": ("prediction",) * 3, "finish": Finish("length")},
+        {
+            "tokens": (41, 42, 43, 44),
+            "drafted_by": ("prediction",) * 2 + ("lookup",) * 3,
+            "accepted": 3,
+            "draft_rows": 12,
+        },
+        {"tokens": (45,), "drafted_by": ("prediction",) * 3, "draft_rows": 3, "finish": Finish("length")},
     ]
     api.backend.play(*(step | {"cached_tokens": 16} for step in steps))
     reply = api.complete([5] * 20, n=2).json()
@@ -116,8 +122,10 @@ def test_the_figures_are_a_recount_of_the_outputs(api):
         },
     }
     assert reply["metrics"]["speculative_decoding"] == {
+        "num_steps": 6,
         "num_spec_steps": 4,
         "num_draft_tokens": 16,
+        "num_draft_rows": 30,
         "num_accepted_draft_tokens": 6,
         "draft_acceptance_rate": 6 / 16,
         "mean_acceptance_length": 2.5,

@@ -15,6 +15,7 @@ from deployments.scheduler.metrics import Metrics
 from deployments.scheduler.traffic import Traffic
 from deployments.wire.messages import Milestones
 from engine.config import Config
+from engine.drafting.registry import LABELS
 from engine.protocol import Finish, Output, Phases, Request, Sampling, StepResult, Stopping
 from engine.scheduling.scheduler import Events, Load
 from test_support.server import parse_samples, total
@@ -119,6 +120,38 @@ def test_a_chained_draft_counts_once_and_each_token_goes_to_its_proposer():
     assert by("num_accepted_tokens_per_pos_total", "position") == {"0": 1, "1": 1, "2": 1}
 
 
+def test_a_trees_rows_have_their_own_series_and_its_depth_counts_as_drafted():
+    replica, rng, seen = Replica(), random.Random(0), []
+    replica.arrive(*"abcdef")
+    for _ in range(30):
+        outputs = []
+        for id in "abcdef":
+            depth = rng.choice([0, 1, 5])
+            accepted, rows = rng.randint(0, depth), depth * rng.choice([1, 7])
+            tokens = (1,) * (accepted + 1)
+            if rng.random() < 0.1:  # a slow grammar let nothing be committed, though the rows were computed
+                tokens, depth, accepted = (), 0, 0
+            outputs.append(Output(id, 0, 0, tokens, drafted_by=("model",) * depth, accepted=accepted, draft_rows=rows))
+        replica.traffic.advanced(outputs)
+        seen += outputs
+    samples = replica.samples()
+    sizes = {"rows": [each.draft_rows for each in seen], "depth": [len(each.drafted_by) for each in seen]}
+    assert total(samples, "spec_decode_num_draft_rows_total") == sum(sizes["rows"])
+    assert total(samples, "spec_decode_num_draft_tokens_total") == sum(sizes["depth"])
+    assert total(samples, "generation_steps_total") == sum(bool(each.tokens) for each in seen) < len(seen)
+    for name, values in sizes.items():
+        assert total(samples, f"spec_decode_tree_{name}_sum") == sum(values)
+        for bound in 1, 4, 6, 32, 48:
+            within = sum(0 < value <= bound for value in values)
+            assert total(samples, f"spec_decode_tree_{name}_bucket", le=f"{bound}.0") == within
+
+
+@pytest.mark.parametrize("name", ["drafts", "draft_tokens", "accepted_tokens"])
+def test_every_proposer_has_a_series_before_its_first_draft(name):
+    samples = [each for each in Replica().samples() if each.name == f"forerun:spec_decode_num_{name}_total"]
+    assert {each.labels["proposer"]: each.value for each in samples} == dict.fromkeys(LABELS, 0)
+
+
 def test_streams_that_fare_alike_in_a_step_each_count():
     replica = Replica()
     replica.arrive("a", "b", "c")
@@ -169,9 +202,9 @@ def test_the_summary_covers_the_time_since_the_last_one_and_is_silent_without_tr
     replica.arrive("r")
     replica.metrics.step_ran(StepResult(0, ()), Events([], 0, 10, 4))
     replica.commit("r", 1)
-    replica.commit("r", 4, drafted_by=("lookup",) * 4, accepted=3, finish=Finish("stop"))
+    replica.commit("r", 4, drafted_by=("lookup",) * 4, accepted=3, draft_rows=9, finish=Finish("stop"))
     assert replica.traffic.summary(LOAD).startswith(
-        "2.5 tokens/s, acceptance 75%, draft length 4.0, prefix cache hits 40%"
+        "2.5 tokens/s, acceptance 75%, draft length 4.0, draft rows 9.0, prefix cache hits 40%"
     )
     assert replica.traffic.summary(LOAD) is None
 
@@ -204,3 +237,4 @@ def test_the_manual_lists_exactly_the_metrics_that_exist():
     manual = (Path(__file__).parents[3] / "docs/monitoring.md").read_text(encoding="utf-8")
     tables = manual.partition("## Metrics")[2].partition("## Health")[0]
     assert set(re.findall(r"^\| `(\w+)", tables, re.M)) == set(re.findall(r"# TYPE forerun:(\w+)", page))
+    assert [label for label in LABELS if f"`{label}`" not in tables] == []

@@ -51,8 +51,10 @@ class ProposerCounts(Reply):
 
 
 class Speculation(Reply):
+    num_steps: int = Field(description="Steps that generated tokens, with a draft or without.")
     num_spec_steps: int
-    num_draft_tokens: int
+    num_draft_tokens: int = Field(description="One for each level of a draft.")
+    num_draft_rows: int = Field(description="Draft nodes that were verified, siblings included.")
     num_accepted_draft_tokens: int
     draft_acceptance_rate: float
     mean_acceptance_length: float

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -150,6 +151,36 @@ def test_a_request_that_changes_replica_is_one_span_and_its_phases_count_from_it
     own = [line.partition(":")[0] for line in log.messages if "mine" in line]
     assert own == ["%s-mine lost its replica.", "%s-mine ended (length)"]
     assert "inner" not in log.text
+
+
+def test_the_draft_rows_of_both_replicas_reach_the_reply_and_the_span(rig):
+    sent, received = [], []
+
+    def with_siblings():
+        worker = rig.worker(method="suffix", block_size=4)
+
+        def execute(step):
+            result = worker.execute(step)
+            outputs = tuple(each._replace(draft_rows=3 * len(each.drafted_by)) for each in result.outputs)
+            sent.extend(each.draft_rows for each in outputs)
+            return result._replace(outputs=outputs)
+
+        return SimpleNamespace(execute=execute, capacity=worker.capacity)
+
+    async def scenario(app, router):
+        def die_once(step):
+            if any(output.draft_rows for output in received) and not app.deaths:
+                raise WorkerLost("It died.")
+
+        app.before_step = die_once
+        async for output in router.generate([asking(rig, max_tokens=200, logit_bias=((5, 100),))]):
+            received.append(output)
+        assert 0 < await metric(router, "spec_decode_num_draft_rows_total") < sum(sent)  # the successor's share
+
+    (span,) = traced(rig, scenario, new_worker=with_siblings).spans
+    rows = span.attributes["forerun.speculation.num_draft_rows"]
+    assert span.attributes["forerun.failovers"] == 1
+    assert rows == sum(output.draft_rows for output in received) == 3 * drafted(received)
 
 
 @pytest.mark.parametrize("where", ["running", "unread", "before any replica"])
