@@ -46,7 +46,7 @@ def figure(title: str, description: str, unit: str, query: str) -> stat.Panel:
         .description(description)
         .unit(unit)
         .decimals(2)
-        .span(6)
+        .span(4)
         .height(4)
         .color_mode(styles.BigValueColorMode.NONE)
         .graph_mode(styles.BigValueGraphMode.NONE)

@@ -8,13 +8,15 @@ from dashboards.queries import Queries, ratio, total
 _DRAFTS = "spec_decode_num_drafts_total"
 _DRAFTED = "spec_decode_num_draft_tokens_total"
 _ACCEPTED = "spec_decode_num_accepted_tokens_total"
+_ROWS = "spec_decode_num_draft_rows_total"
 _GENERATED = "generation_tokens_total"
+_STEPS = "generation_steps_total"
 
 
 def speculation(queries: Queries) -> Dashboard:
     rate = queries.rate
-    drafts, drafted, accepted, generated = (
-        queries.count(counter, "$__range") for counter in (_DRAFTS, _DRAFTED, _ACCEPTED, _GENERATED)
+    drafts, drafted, accepted, rows, generated, steps = (
+        queries.count(counter, "$__range") for counter in (_DRAFTS, _DRAFTED, _ACCEPTED, _ROWS, _GENERATED, _STEPS)
     )
     # A draft may be 300 tokens long, which is more bars than a panel holds.
     accepted_at = queries.count(
@@ -29,7 +31,7 @@ def speculation(queries: Queries) -> Dashboard:
             "Against plain decoding, with each replica weighed by the tokens that it generates. Below 1 is a loss.",
             "suffix:×",
             mean_speedup,
-        ),
+        ).span(8),
         figure(
             "Overall acceptance rate",
             "Accepted over drafted tokens, in the whole time range.",
@@ -40,17 +42,30 @@ def speculation(queries: Queries) -> Dashboard:
             "Overall tokens a step",
             "What a request gains from a step, in the whole time range. Plain decoding gives 1.",
             "none",
-            ratio(generated, f"{generated} - {accepted}"),
+            ratio(generated, steps),
         ),
-        figure("Overall draft length", "Tokens a draft, in the whole time range.", "none", ratio(drafted, drafts)),
+        figure(
+            "Overall draft length",
+            "A draft's depth in tokens, in the whole time range.",
+            "none",
+            ratio(drafted, drafts),
+        ),
+        figure(
+            "Overall draft rows",
+            "The nodes of a draft that the target verified, in the whole time range. A chain has one for each level.",
+            "none",
+            ratio(rows, drafts),
+        ),
         lines(
             "Acceptance rate",
-            "Accepted over drafted tokens. Where rows are cheap, long drafts pay even at a low rate.",
+            "Accepted over drafted tokens, of which a tree has one for each level. Where rows are cheap, deep drafts "
+            "pay even at a low rate.",
             "percentunit",
             {"accepted": ratio(rate(_ACCEPTED), rate(_DRAFTED))},
         ).max(1),
         lines(
             "Acceptance rate by proposer",
+            "A level counts for the proposer of its accepted node, or else of its node on the deepest branch. "
             "A proposer that drafts nothing draws nothing.",
             "percentunit",
             {"{{proposer}}": ratio(rate(_ACCEPTED, by="proposer"), rate(_DRAFTED, by="proposer"))},
@@ -67,30 +82,60 @@ def speculation(queries: Queries) -> Dashboard:
             "What a request gains from a step. Each step commits its accepted draft tokens and one token more.",
             "none",
             {
-                "all steps": ratio(rate(_GENERATED), f"{rate(_GENERATED)} - {rate(_ACCEPTED)}"),
+                "all steps": ratio(rate(_GENERATED), rate(_STEPS)),
                 "steps with a draft": f"1 + {ratio(rate(_ACCEPTED), rate(_DRAFTS))}",
             },
         ),
         lines(
             "Draft length",
-            "Tokens a draft. Steps without a draft do not count.",
+            "A draft's depth in tokens, and how far it was right. Steps without a draft do not count.",
             "none",
             {"drafted": ratio(rate(_DRAFTED), rate(_DRAFTS)), "accepted": ratio(rate(_ACCEPTED), rate(_DRAFTS))},
+        ),
+        lines(
+            "Draft rows",
+            "The nodes of a draft that the target verified. Rows above the depth are second and later guesses.",
+            "none",
+            {"rows": ratio(rate(_ROWS), rate(_DRAFTS)), "depth": ratio(rate(_DRAFTED), rate(_DRAFTS))},
+        ),
+        lines(
+            "Tree sizes",
+            "Percentiles over drafts, estimated from buckets. A few long copies move the means, but not these.",
+            "none",
+            {
+                f"{size} p{percent}": queries.percentile(f"spec_decode_tree_{size}", percent)
+                for size in ("rows", "depth")
+                for percent in (50, 90)
+            },
         ),
         stacked(
             lines(
                 "Draft tokens by proposer",
-                "Draft tokens verified a second.",
+                "Draft tokens a second, one for each level of a tree.",
                 "short",
                 {"{{proposer}}": rate(_DRAFTED, by="proposer")},
             )
         ),
+        stacked(
+            lines(
+                "Accepted tokens by proposer",
+                "Tokens a second that each proposer spared the target a step for.",
+                "short",
+                {"{{proposer}}": rate(_ACCEPTED, by="proposer")},
+            )
+        ),
+        lines(
+            "Draft rows accepted",
+            "Accepted tokens over verified draft rows. The rest is the work that speculation spends on wrong guesses.",
+            "percentunit",
+            {"accepted": ratio(rate(_ACCEPTED), rate(_ROWS))},
+        ).max(1),
         lines(
             "Estimated speed-up",
             "Each replica's estimate against plain decoding, while it generates.",
             "suffix:×",
             {"{{replica}}": f"{speedup} and {queries.rates(_GENERATED)} > 0"},
-        ).span(12),
+        ),
         stacked(
             lines(
                 "Where a step's time goes",
@@ -98,8 +143,6 @@ def speculation(queries: Queries) -> Dashboard:
                 "percentunit",
                 {"{{phase}}": f"{rate(seconds, by='phase')} / on () group_left () ({rate(seconds)} > 0)"},
             )
-        )
-        .max(1)
-        .span(12),
+        ).max(1),
     )
     return new_dashboard("Speculation", queries, panels)

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from engine.drafting.registry import LABELS
 from test_support.models import write_tiny_model
 from test_support.otlp import collecting
 from test_support.prometheus import dashboards, needs_prometheus, panel_queries, panels, scraping
@@ -116,6 +117,11 @@ def test_the_acceptance_panels_equal_a_recount_from_the_replies(live):
     assert panel("Overall acceptance rate") == {"Overall acceptance rate": rate}
     assert panel("Acceptance rate") == pytest.approx({"accepted": rate})
     assert panel("Acceptance rate by proposer") == pytest.approx({p: accepted[p] / drafted[p] for p in +drafted})
+    spared = panel("Accepted tokens by proposer")
+    assert spared.keys() == panel("Draft tokens by proposer").keys() == set(LABELS)
+    assert {p: spared[p] / sum(spared.values()) for p in LABELS} == pytest.approx(
+        {p: accepted[p] / accepted.total() for p in LABELS}
+    )
     by_position = panel("Acceptance rate by position")
     assert list(by_position.values()) == [by_position[str(position)] for position in range(CEILING)]
     assert sum(by_position.values()) == pytest.approx(accepted.total() / recount(live, "num_spec_steps"))
@@ -130,13 +136,28 @@ def test_lengths_and_cache_hits_equal_a_recount_from_the_replies(live):
     assert cached > 0
 
     panel = live.prometheus.panel
-    a_step = generated / (generated - accepted)
+    a_step = generated / recount(live, "num_steps")
     assert panel("Draft length") == pytest.approx({"drafted": drafted / drafts, "accepted": accepted / drafts})
     assert panel("Tokens a step") == pytest.approx({"all steps": a_step, "steps with a draft": 1 + accepted / drafts})
     assert panel("Overall draft length") == {"Overall draft length": drafted / drafts}
     assert panel("Overall tokens a step") == {"Overall tokens a step": a_step}
     assert panel("Prefix cache hits") == pytest.approx({"hits": cached / prompts})
     assert sum(panel("Where a step's time goes").values()) == pytest.approx(1)
+
+
+def test_the_panels_of_trees_equal_a_recount_from_the_replies(live):
+    fields = "num_spec_steps", "num_draft_tokens", "num_draft_rows", "num_accepted_draft_tokens"
+    drafts, depth, rows, accepted = (recount(live, field) for field in fields)
+    assert rows >= depth > 0
+
+    panel = live.prometheus.panel
+    assert panel("Overall draft rows") == {"Overall draft rows": rows / drafts}
+    assert panel("Draft rows") == pytest.approx({"rows": rows / drafts, "depth": depth / drafts})
+    assert panel("Draft rows accepted") == pytest.approx({"accepted": accepted / rows})
+    sizes = panel("Tree sizes")
+    assert 0 < sizes["depth p50"] <= sizes["depth p90"] <= min(CEILING, sizes["rows p90"])
+    for name, expected in ("rows", rows), ("depth", depth):
+        assert [value for _, value in live.prometheus.query(f"forerun:spec_decode_tree_{name}_sum")] == [expected]
 
 
 @pytest.mark.parametrize("histogram", VLLM_HISTOGRAMS)
@@ -167,7 +188,7 @@ def test_the_histograms_of_lengths_equal_a_recount_from_the_replies(live):
 def test_the_collector_gets_a_span_for_each_reply(live):
     spans = live.collector.spans
     wait_until(lambda: len(spans) == len(live.replies))
-    for field in "num_spec_steps", "num_draft_tokens", "num_accepted_draft_tokens":
+    for field in "num_spec_steps", "num_draft_tokens", "num_draft_rows", "num_accepted_draft_tokens":
         assert sum(span.attributes[f"forerun.speculation.{field}"] for span in spans) == recount(live, field)
     assert {span.attributes["gen_ai.response.model"] for span in spans} == {"tiny"}
 
