@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import httpx
 
@@ -17,6 +18,16 @@ CONNECT_SECONDS = 10.0
 LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
 # What Python raises when a reply has another shape than the protocol's.
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
+
+
+class Steps(NamedTuple):
+    """How an answer was decoded, by the names in a reply's `metrics`."""
+
+    num_steps: int
+    num_spec_steps: int
+    num_draft_tokens: int
+    num_draft_rows: int
+    num_accepted_draft_tokens: int
 
 
 @dataclass(frozen=True)
@@ -32,6 +43,8 @@ class Timing:
     finish_reasons: tuple[str, ...]
     by_proposer: dict[str, dict[str, int]]  # `drafted` and `accepted` tokens
     cached_tokens: int | None = None  # of the prompt, if the server tells
+    steps: Steps | None = None  # if the server tells
+    content: str = ""  # of the first choice and without its thinking: what a client sends back in the next turn
 
     @property
     def decoding_rate(self) -> float | None:
@@ -140,6 +153,7 @@ class _Stream:
         self._arrivals: list[float] = []
         self._ended = 0.0
         self._answers: defaultdict[int, str] = defaultdict(str)
+        self._content = ""
         self._finish_reasons: dict[int, str] = {}
         self._usage: Json | None = None
         self._speculation: Json = {}
@@ -154,6 +168,8 @@ class _Stream:
             if text := _text(choice):
                 self._answers[index] += text
                 self._arrivals.append(now)
+            if index == 0:
+                self._content += (choice.get("delta") or {}).get("content") or ""
             if reason := choice.get("finish_reason"):
                 self._finish_reasons[index] = reason
                 self._ended = now
@@ -165,6 +181,7 @@ class _Stream:
             raise BenchError("The stream reports no usage, so its tokens cannot be counted.")
         indices = sorted(self._finish_reasons)
         cached = (self._usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+        told = self._speculation.keys() >= set(Steps._fields)
         return Timing(
             first_token=min(self._arrivals, default=self._ended),
             seconds=self._ended,
@@ -175,6 +192,8 @@ class _Stream:
             finish_reasons=tuple(self._finish_reasons[index] for index in indices),
             by_proposer=self._speculation.get("by_proposer") or {},
             cached_tokens=None if cached is None else int(cached),
+            steps=Steps(*(int(self._speculation[name]) for name in Steps._fields)) if told else None,
+            content=self._content,
         )
 
 

@@ -1,6 +1,7 @@
 """Runs a workload with speculation and without it, so that neither run has an advantage."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from types import MappingProxyType
 
 from deployments.cli.bench.client import Client
@@ -18,10 +19,15 @@ async def play_both(
     size = _round_size(len(episodes), pace)
     for number, start in enumerate(range(0, len(episodes), size)):
         chosen = episodes[start : start + size]
-        sides = [(served, chosen), (plain, [episode.with_fields(SPECULATION_OFF) for episode in chosen])]
+        sides = [(served, chosen), (plain, [_plain(episode) for episode in chosen])]
         for run, side in reversed(sides) if number % 2 else sides:
             run.extend(await play(client, side, pace, on_played))
     return served, plain
+
+
+def _plain(episode: Episode) -> Episode:
+    """Under another salt, or the side that goes second would find the prompt cached and the answer known."""
+    return replace(episode.with_fields(SPECULATION_OFF), salt=episode.salt and f"{episode.salt}-plain")
 
 
 def _round_size(count: int, pace: Pace) -> int:

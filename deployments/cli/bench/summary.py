@@ -7,7 +7,8 @@ from statistics import median
 
 import numpy as np
 
-from deployments.cli.bench.client import Timing
+from deployments.cli.bench.client import Steps, Timing
+from deployments.cli.bench.questions import MT_BENCH
 from deployments.cli.bench.traffic import Run
 
 
@@ -48,11 +49,32 @@ class Gain:
 
 
 @dataclass(frozen=True)
+class Drafting:
+    """Ratios of sums over the requests. The last three are None where nothing was drafted."""
+
+    tokens_a_step: float | None
+    acceptance: float | None
+    depth: float | None
+    rows: float | None
+
+
+@dataclass(frozen=True)
+class Category:
+    category: str
+    requests: int
+    decoding_rate: Percentiles | None
+    drafting: Drafting | None
+    gain: Gain | None
+
+
+@dataclass(frozen=True)
 class Summary:
     workload: str
     served: Figures
     plain: Figures | None = None
     gain: Gain | None = None
+    drafting: Drafting | None = None  # if the server tells
+    categories: tuple[Category, ...] = ()
 
     @property
     def errors(self) -> list[str]:
@@ -64,9 +86,14 @@ class Summary:
 
 
 def summarize(workload: str, served: Run, plain: Run | None = None) -> Summary:
-    if plain is None:
-        return Summary(workload, _figures(served))
-    return Summary(workload, _figures(served), _figures(plain), compare(served, plain))
+    return Summary(
+        workload,
+        served=_figures(served),
+        plain=_figures(plain) if plain else None,
+        gain=compare(served, plain) if plain else None,
+        drafting=_drafting(served.timings),
+        categories=_categories(served, plain),
+    )
 
 
 def compare(served: Run, plain: Run) -> Gain:
@@ -82,6 +109,46 @@ def compare(served: Run, plain: Run) -> Gain:
         request_speedup=_median_ratio((off.seconds, on.seconds) for on, off in pairs),
         by_proposer=_acceptance(served.timings),
     )
+
+
+def _categories(served: Run, plain: Run | None) -> tuple[Category, ...]:
+    """By name, but MT-Bench's come last, and then once more together."""
+    names = {episode.category for episode in served.episodes if episode.category}
+    groups = [(name, {name}) for name in (*sorted(names - MT_BENCH), *sorted(names & MT_BENCH))]
+    if names & MT_BENCH and names - MT_BENCH:
+        groups.append(("mt_bench", names & MT_BENCH))
+    return tuple(_category(name, members, served, plain) for name, members in groups)
+
+
+def _category(name: str, members: set[str], served: Run, plain: Run | None) -> Category:
+    def part(run: Run) -> Run:
+        return Run([episode for episode in run.episodes if episode.category in members])
+
+    timings = part(served).timings
+    return Category(
+        category=name,
+        requests=len(timings),
+        decoding_rate=_percentiles(timing.decoding_rate for timing in timings),
+        drafting=_drafting(timings),
+        gain=compare(part(served), part(plain)) if plain else None,
+    )
+
+
+def _drafting(timings: Sequence[Timing]) -> Drafting | None:
+    told = [timing.steps for timing in timings if timing.steps]
+    if not told:
+        return None
+    total = Steps(*map(sum, zip(*told, strict=True)))
+    return Drafting(
+        tokens_a_step=_ratio(sum(timing.completion_tokens for timing in timings if timing.steps), total.num_steps),
+        acceptance=_ratio(total.num_accepted_draft_tokens, total.num_draft_tokens),
+        depth=_ratio(total.num_draft_tokens, total.num_spec_steps),
+        rows=_ratio(total.num_draft_rows, total.num_spec_steps),
+    )
+
+
+def _ratio(part: int, whole: int) -> float | None:
+    return part / whole if whole else None
 
 
 def _figures(run: Run) -> Figures:

@@ -8,10 +8,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from deployments.cli.bench.summary import Figures, Gain, Percentiles, Summary
+from deployments.cli.bench.summary import Category, Drafting, Figures, Gain, Percentiles, Summary
 
 ERRORS_SHOWN = 5
 _GAIN_HEADERS = ("decoding\nspeed-up", "request\nspeed-up", "identical", "accepted of drafted")
+_DRAFTING_HEADERS = ("tokens\na step", "accepted", "draft\ndepth", "draft\nrows")
 
 
 def show(summaries: Sequence[Summary], console: Console) -> None:
@@ -27,15 +28,46 @@ def show(summaries: Sequence[Summary], console: Console) -> None:
         hits = summary.served.cache_hits
         if summary.gain or hits is not None:
             gain = _gain_cells(summary.gain) if summary.gain else []
-            gains.add_row(Text(summary.workload), "-" if hits is None else f"{hits:.0%}", *gain)
+            gains.add_row(Text(summary.workload), _number(hits, "{:.0%}"), *gain)
     console.print(speed)
     if gains.row_count:
         console.print(gains)
+    if any(summary.drafting or summary.categories for summary in summaries):
+        console.print(_by_category(summaries))
     errors = Counter(f"{summary.workload}: {error}" for summary in summaries for error in summary.errors)
     for error, count in errors.most_common(ERRORS_SHOWN):
         console.print(Text(f"{count} failed in {error}", style="red"))
     if len(errors) > ERRORS_SHOWN:
         console.print(f"{errors.total()} requests failed in all; --json lists every error.", style="red")
+
+
+def _by_category(summaries: Sequence[Summary]) -> Table:
+    """Each workload as a whole, and under it any categories."""
+    table = _table("workload", "requests", "decoding\ntok/s", *_DRAFTING_HEADERS, "decoding\nspeed-up")
+    for summary in summaries:
+        served = summary.served
+        whole = Category(summary.workload, served.requests, served.decoding_rate, summary.drafting, summary.gain)
+        table.add_row(Text(summary.workload), *_category_cells(whole))
+        for each in summary.categories:
+            table.add_row(Text(f"  {each.category}"), *_category_cells(each))
+    return table
+
+
+def _category_cells(category: Category) -> list[str]:
+    drafting = category.drafting or Drafting(None, None, None, None)
+    return [
+        str(category.requests),
+        _spread(category.decoding_rate, "{0.p50:.1f}"),
+        _number(drafting.tokens_a_step, "{:.2f}"),
+        _number(drafting.acceptance, "{:.0%}"),
+        _number(drafting.depth, "{:.1f}"),
+        _number(drafting.rows, "{:.1f}"),
+        _number(category.gain.decoding_speedup if category.gain else None, "{:.2f}×"),
+    ]
+
+
+def _number(value: float | None, template: str) -> str:
+    return "-" if value is None else template.format(value)
 
 
 def _table(first: str, *others: str) -> Table:
@@ -61,7 +93,7 @@ def _spread(percentiles: Percentiles | None, template: str) -> str:
 
 
 def _gain_cells(gain: Gain) -> list[Text]:
-    speedups = [f"{ratio:.2f}×" if ratio else "-" for ratio in (gain.decoding_speedup, gain.request_speedup)]
+    speedups = [_number(ratio, "{:.2f}×") for ratio in (gain.decoding_speedup, gain.request_speedup)]
     acceptance = [
         f"{proposer} {counts.accepted / counts.drafted:.0%} of {counts.drafted}"
         for proposer, counts in gain.by_proposer.items()

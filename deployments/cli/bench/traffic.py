@@ -24,6 +24,7 @@ class Played:
 
     turns: list[Timing] = field(default_factory=list)
     error: str | None = None
+    category: str | None = None
 
 
 @dataclass
@@ -73,16 +74,16 @@ def _arrival_times(count: int, rate: float | None) -> list[float]:
 
 
 async def _play_episode(client: Client, episode: Episode) -> Played:
-    body, played = dict(episode.body), Played()
+    body, played = dict(episode.body), Played(category=episode.category)
     if client.is_forerun:
-        # A new salt hides every earlier run from the prefix cache and from lookup.
-        body["cache_salt"] = secrets.token_hex(16)
+        # A new salt hides every earlier run from the prefix cache, from lookup and from recycling.
+        body["cache_salt"] = episode.salt or secrets.token_hex(16)
     try:
         for length in episode.earlier_turns:
             played.turns.append(await client.time_request(body | {"messages": body["messages"][:length]}))
         played.turns.append(await client.time_request(body))
         for message in episode.follow_ups:
-            answer = {"role": "assistant", "content": played.turns[-1].answers[0]}
+            answer = {"role": "assistant", "content": played.turns[-1].content}
             body["messages"] = [*body["messages"], answer, {"role": "user", "content": message}]
             played.turns.append(await client.time_request(body))
     except BenchError as error:

@@ -11,9 +11,7 @@ from types import MappingProxyType
 from typing import Any
 
 from deployments.cli.bench.errors import BenchError
-from deployments.settings import strict_json
-from engine.errors import StartupError
-from engine.saved import read_text
+from deployments.cli.bench.json_lines import Lines, read_lines
 
 Json = dict[str, Any]
 
@@ -27,6 +25,8 @@ class Episode:
     body: Json
     follow_ups: tuple[str, ...] = ()
     earlier_turns: tuple[int, ...] = ()  # of a recorded conversation: how many of the messages each one sends
+    category: str | None = None
+    salt: str | None = None  # shared with other episodes; without one, each playing gets its own
 
     def with_fields(self, fields: Mapping[str, Any]) -> "Episode":
         """Set these fields of the request, and drop those that are None."""
@@ -35,37 +35,25 @@ class Episode:
 
 def read_requests(path: Path) -> list[Episode]:
     """One request body a line, bare or under `body` as in OpenAI's batch files."""
-    return [_parse(line, place) for place, line in _lines(path).items()]
+    return parse_requests(read_lines(path))
+
+
+def parse_requests(lines: Lines) -> list[Episode]:
+    return [_request(value, place) for place, value in lines.items()]
 
 
 def read_conversations(path: Path) -> list[Episode]:
-    """The same, but each line's messages are a whole conversation, to be sent turn by turn."""
-    return [_replay(_parse(line, place).body, place) for place, line in _lines(path).items()]
+    """Lines as for `read_requests`, but each one's messages are a whole conversation, to be sent turn by turn."""
+    return [_replay(_request(value, place).body, place) for place, value in read_lines(path).items()]
 
 
-def _lines(path: Path) -> dict[str, str]:
-    """By the words that name their place."""
-    try:
-        lines = read_text(path).split("\n")  # not `splitlines`, since JSON strings may hold U+2028 and the like
-    except StartupError as error:
-        raise BenchError(str(error)) from error
-    filled = {f"{path}, line {number}": line for number, line in enumerate(lines, 1) if line.strip()}
-    if not filled:
-        raise BenchError(f"{path} holds no requests.")
-    return filled
-
-
-def _parse(line: str, place: str) -> Episode:
-    try:
-        body = strict_json.loads(line)
-    except json.JSONDecodeError as error:
-        raise BenchError(f"{place}: not JSON at column {error.colno} ({error.msg}).") from error
-    except ValueError as error:
-        raise BenchError(f"{place}: {error}.") from error
+def _request(body: Any, place: str) -> Episode:
     if isinstance(body, dict):
         body = body.get("body", body)
     if not isinstance(body, dict) or (body.get("messages") is None) == (body.get("prompt") is None):
-        raise BenchError(f"{place}: a request is a JSON object with either `messages` or `prompt`.")
+        question = isinstance(body, dict) and "turns" in body
+        hint = " Questions with `turns` go to --file, in a file of their own." if question else ""
+        raise BenchError(f"{place}: a request is a JSON object with either `messages` or `prompt`.{hint}")
     return Episode(body).with_fields({})
 
 

@@ -3,10 +3,12 @@ from itertools import count
 
 import httpx
 import pytest
+from rich.console import Console
 
 from deployments.cli.bench.client import Client
 from deployments.cli.bench.errors import BenchError
-from deployments.cli.bench.summary import summarize
+from deployments.cli.bench.summary import Drafting, summarize
+from deployments.cli.bench.tables import show
 from deployments.cli.bench.traffic import Played, Run
 from test_support.fake_openai import chunk, events, usage
 
@@ -73,6 +75,43 @@ def test_speed_ups_compare_each_request_with_itself():
     assert (summary.gain.decoding_speedup, summary.gain.request_speedup) == (5 / 2, 7 / 4)
     assert (summary.served.throughput, summary.plain.decoding_rate.p50) == (5 / 4, pytest.approx((4 + 49) / 5 / 2))
     assert not summary.passed
+
+
+def test_the_next_turn_carries_the_first_choices_answer_without_its_thinking():
+    other = chunk({"content": "No."}, "stop", index=1)
+    timing = time_stream(events(chunk({"reasoning": "Hm. "}), other, chunk({"content": "Yes."}, "stop"), usage(5)))
+    assert (timing.answers, timing.content) == (("Hm. Yes.", "No."), "Yes.")
+
+
+def drafted(tokens, steps, drafts, depth, rows, accepted, pieces="ab"):
+    counts = {"num_steps": steps, "num_spec_steps": drafts, "num_draft_tokens": depth, "num_draft_rows": rows}
+    last = usage(tokens, metrics={"speculative_decoding": counts | {"num_accepted_draft_tokens": accepted}})
+    return time_stream(events(*(chunk({"content": text}) for text in pieces), chunk({}, "stop"), last))
+
+
+def test_each_category_has_its_own_figures_and_mt_benchs_are_also_pooled(capsys):
+    answers = {
+        "writing": [drafted(9, 3, 2, 8, 32, 6), drafted(9, 6, 2, 4, 8, 3)],
+        "rag": [drafted(9, 9, 0, 0, 0, 0, pieces="abcd")],
+        "coding": [drafted(9, 1, 1, 8, 8, 8)],
+        "qa": [],
+    }
+    served = Run([Played(turns, category=name) for name, turns in answers.items()], seconds=1)
+    plain = Run([Played([answer("abcdefgh", 9)] * len(turns), category=name) for name, turns in answers.items()], 1)
+    summary = summarize("all", served, plain)
+    assert {
+        each.category: (each.requests, each.drafting, each.gain.decoding_speedup) for each in summary.categories
+    } == {
+        "qa": (0, None, None),
+        "rag": (1, Drafting(1, None, None, None), 2),
+        "coding": (1, Drafting(9, 1, 8, 8), 4),
+        "writing": (2, Drafting(2, 9 / 12, 3, 10), 4),
+        "mt_bench": (3, Drafting(2.7, 17 / 20, 4, 48 / 5), 4),
+    }
+    assert summary.drafting == Drafting(36 / 19, 17 / 20, 4, 48 / 5)
+    show([summary], Console(width=80))
+    rows = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert {"qa 0 - - - - - -", "rag 1 2.0 1.00 - - - 2.00×", "writing 2 4.0 2.00 75% 3.0 10.0 4.00×"} <= set(rows)
 
 
 def test_cache_hits_are_a_share_of_all_prompt_tokens_and_unknown_if_the_server_never_tells():

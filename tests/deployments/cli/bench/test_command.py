@@ -1,13 +1,16 @@
 import argparse
+import gzip
 import json
 import re
 import socket
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
 from deployments.cli.bench import command
+from deployments.cli.bench.questions import read_questions, sample_questions
 from deployments.cli.bench.workloads import WORKLOADS
 from test_support.fake_openai import FakeOpenAI
 
@@ -96,6 +99,40 @@ def test_a_conversation_is_replayed_as_recorded_and_each_side_has_a_cache_of_its
     assert [body["messages"] for body in server.bodies] == [messages] * 5
 
 
+@pytest.fixture
+def questions(tmp_path):
+    lines = [{"question_id": n, "category": "qa", "turns": [f"Who is number {n}?"]} for n in range(9)]
+    lines.append({"question_id": 9, "category": "writing", "turns": ["Write a line.", "Now shorter."]})
+    path = tmp_path / "question.jsonl.gz"
+    path.write_bytes(gzip.compress("\n".join(map(json.dumps, lines)).encode()))
+    return path
+
+
+def test_questions_are_sampled_asked_turn_by_turn_and_reported_by_category(bench, server, questions, capsys):
+    status, [report] = bench("--file", questions, "--num-prompts", 2, "--seed", 3)
+    first, _ = sample_questions(read_questions(questions), 2, seed=3)
+    asked = [[message["content"] for message in body["messages"]] for body in server.bodies]
+    assert asked == [[*first.turns]] * 2 + [["Write a line."], ["Write a line.", server.answer, "Now shorter."]] * 2
+    assert {(body["max_tokens"], body["temperature"]) for body in server.bodies} == {(1024, 0)}
+    identical = {each["category"]: each["gain"]["identical"] for each in report["categories"]}
+    assert (status, identical) == (0, {"qa": 1, "writing": 2, "mt_bench": 2})
+    assert re.search(r"writing +2 .*×", capsys.readouterr().out)
+
+
+def test_another_server_is_asked_every_question_and_has_speeds_by_category(bench, server, questions):
+    server.owner = "someone"
+    status, [report] = bench("--file", questions, "--max-tokens", 5)
+    assert (status, [body["max_tokens"] for body in server.bodies]) == (0, [5] * 11)
+    assert [(each["requests"], each["gain"]) for each in report["categories"]] == [(9, None), (2, None), (2, None)]
+
+
+def test_a_shared_salt_is_one_for_each_side_of_each_workload_and_repeats_are_warned_of(bench, server, capsys):
+    assert bench("--workload", "chat", "summary", "--num-prompts", 9, "--share-salt")[0] == 0
+    sides = Counter((body["cache_salt"], body.get("num_speculative_tokens")) for body in server.bodies)
+    assert (list(sides.values()), len({salt for salt, _ in sides})) == ([9] * 4, 4)
+    assert "summary has only 8 prompts" in capsys.readouterr().err
+
+
 def test_another_server_shows_its_cache_hits_too(bench, server, capsys):
     server.owner = "someone"
     status, [tools] = bench("--workload", "tools", "--num-prompts", 1)
@@ -143,6 +180,7 @@ def test_the_api_key_is_sent_and_its_absence_explained(bench, server, capsys):
         (["--url", "localhost:8000"], "not a URL"),
         (["--api-key", "é\n"], "API key"),
         (["--file", "missing.jsonl"], "missing.jsonl cannot be read"),
+        (["--seed", 0], "--seed chooses among Spec-Bench's questions"),
         (["--chart", "chart.txt"], "--chart must end in"),
         (["--json", "missing/report.json"], "Cannot write"),
     ],
