@@ -42,6 +42,8 @@ def _parse(line: str, place: str) -> Any:
     try:
         return strict_json.loads(line)
     except json.JSONDecodeError as error:
-        raise BenchError(f"{place}: not JSON at column {error.colno} ({error.msg}).") from error
+        raise BenchError(
+            f"{place}: not JSON at column {error.colno} ({error.msg}); each line holds one object."
+        ) from error
     except ValueError as error:
         raise BenchError(f"{place}: {error}.") from error
