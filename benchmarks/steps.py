@@ -14,7 +14,7 @@ import torch
 from benchmarks import machine
 from engine.checkpoint.layers import Attention
 from engine.config import Config, SpeculativeConfig
-from engine.drafting.interface import LoadedDraft
+from engine.drafting.interface import RANKED_TOKENS, LoadedDraft, Question
 from engine.drafting.proposers import model, self_draft
 from engine.drafting.proposers.lookup import LookupProposer
 from engine.model.cache import KVCache, block_bytes
@@ -93,9 +93,13 @@ class Steps:
 
     def sampler(self) -> Iterator[tuple[str, str]]:
         logits = 3 * torch.randn(1, LARGE_VOCAB, generator=torch.Generator().manual_seed(0))
-        rules = {"greedy": SampleRule(LARGE_VOCAB), "top-p 0.9": SampleRule(LARGE_VOCAB, temperature=0.8, top_p=0.9)}
-        for name, rule in rules.items():
-            time = seconds(partial(self._kernels.sample, logits, [SampleRow(rule, 0)]), 50)
+        rows = {
+            "greedy": SampleRow(SampleRule(LARGE_VOCAB), 0),
+            "greedy, with the likeliest for recycling": SampleRow(SampleRule(LARGE_VOCAB), 0, logprobs=RANKED_TOKENS),
+            "top-p 0.9": SampleRow(SampleRule(LARGE_VOCAB, temperature=0.8, top_p=0.9), 0),
+        }
+        for name, row in rows.items():
+            time = seconds(partial(self._kernels.sample, logits, [row]), 50)
             yield f"sampling from {LARGE_VOCAB:,} logits, {name}", f"{time * 1e6:.0f} µs"
 
     def lookup(self) -> Iterator[tuple[str, str]]:
@@ -129,8 +133,8 @@ class Steps:
         generation.blocks, generation.computed = self._blocks, CONTEXT
 
         def draft() -> None:
-            (guess,) = proposer.guess([generation])
-            generation.extend_draft(guess.token if guess else 0)
+            (guesses,) = proposer.guess([Question(generation, generation.draft, generation.sample_row())])
+            generation.seek((*generation.draft, guesses[0].token))
 
         return self._against_streaming(draft, 3, weights.nbytes)
 
@@ -150,10 +154,10 @@ class Steps:
         tracemalloc.stop()
 
         def step() -> None:
-            generation.drop_draft()
+            generation.seek(())
             generation.commit(next(upcoming))
-            while len(generation.draft) < 4 and (guess := guesser.guess()):
-                generation.extend_draft(guess.token)
+            while len(generation.draft) < 4 and (guesses := guesser.guess()):
+                generation.seek((*generation.draft, guesses[0].token))
 
         return f"{seconds(step, 400) * 1e6:.0f} µs a step, {size / length:.0f} bytes a token"
 

@@ -181,7 +181,7 @@ class Rig:
         return Answer.of(engine.run([request])[request.id])
 
     def same_with_drafts(self, request, ceilings=(1, 2, 3, 5, 300), **limits):
-        """Check right and partly right drafts of each length against the oracle, and return its answer."""
+        """Check right and partly right chains of each length, and a tree, against the oracle, and return its answer."""
         expected = self.plain(request, **limits)
         for ceiling in ceilings:
             for error_rate in (0.0, 0.3):
@@ -193,6 +193,9 @@ class Rig:
                 if error_rate == 0:
                     assert accepted(outputs) == drafted(outputs)
                     assert accepted(outputs) > 0 or len(expected.tokens) < 3
+        proposer = Scripted({request.id: expected.tokens}, rivals=3)
+        engine = self.engine([proposer], speculative={"tree_rows": 15}, **limits)
+        assert Answer.of(engine.run([request])[request.id]) == expected
         return expected
 
     def text(self, answer):

@@ -153,7 +153,7 @@ class Simulation:
         free, experts = [(each.name, each) for each in proposers], isinstance(machine, ExpertMachine)
         self.speculation = Speculation(config, free, model, lambda: machine.now, experts)
         capacity = Capacity(4096, 16, 32768, 64, 2048, self.speculation.first_lookahead, prefix_caching=False)
-        language = Language(SimpleNamespace(text_bytes=lambda *_: b""), 3, frozenset([END]), capacity.max_model_len)
+        language = Language(SimpleNamespace(text_bytes=lambda *_: b""), 16, frozenset([END]), capacity.max_model_len)
         self.engine = LocalEngine(
             Worker(capacity, language, machine, machine, self.speculation, None, lambda: machine.now)
         )

@@ -7,6 +7,9 @@ import pytest
 from engine.drafting.proposers.copier import Copier
 from engine.drafting.proposers.lookup import LookupProposer
 from engine.drafting.proposers.model import ModelProposer
+from engine.drafting.registry import LABELS
+from engine.model import inputs
+from engine.model.decoder import Decoder
 from forerun_kernels.reference import ReferenceKernels
 from forerun_kernels.select import load_kernels
 from test_support.engine import Rig, accepted, drafted
@@ -21,7 +24,8 @@ def test_nothing_around_a_request_changes_its_answer(rig, first_seed):
     runs = [check_sameness(rig, seed) for seed in range(first_seed, first_seed + 60)]
 
     outputs = [output for each, _ in runs for output in each]
-    assert {name for output in outputs for name in output.drafted_by} == {"prediction", "grammar", "lookup", "model"}
+    assert {name for output in outputs for name in output.drafted_by} == set(LABELS)
+    assert any(output.draft_rows > 10 > len(output.drafted_by) > 2 for output in outputs)
     assert 0 < accepted(outputs) < drafted(outputs)
     assert any(events.preemptions for _, events in runs)
     assert any(events.cache_hits for _, events in runs)
@@ -122,3 +126,22 @@ def test_the_property_fails_when_the_order_of_a_sum_depends_on_the_batch(tmp_pat
     rig = Rig(tmp_path, SplitSums())
     with pytest.raises(AssertionError, match=r"seed \d+, request"):
         list(map(check_sameness, [rig] * 3, range(2000, 2003)))
+
+
+def test_the_property_fails_when_attention_takes_ancestors_in_another_order(rig, monkeypatch):
+    """The same keys and values, so only the rounding differs."""
+    trace = inputs.trace_paths
+
+    def reordered(*arguments):
+        positions, detours = trace(*arguments)
+        return positions, [(*detour[-2::-1], *detour[-1:]) for detour in detours]
+
+    monkeypatch.setattr(inputs, "trace_paths", reordered)
+    with pytest.raises(AssertionError, match=r"seed \d+, request"):
+        list(map(check_sameness, [rig] * 60, range(60)))
+
+
+def test_the_property_fails_when_an_accepted_branch_stays_in_its_slots(rig, monkeypatch):
+    monkeypatch.setattr(Decoder, "move", lambda *_: None)
+    with pytest.raises(AssertionError, match=r"seed \d+, request"):
+        list(map(check_sameness, [rig] * 60, range(60)))

@@ -4,8 +4,9 @@ import pytest
 
 from engine.drafting.controller import LengthController
 from engine.drafting.cost import Work
+from engine.drafting.interface import Guess, Reading
 from test_support.engine import accepted, drafted
-from test_support.simulation import ExpertMachine, Guessing, Machine, Modelling, Simulation
+from test_support.simulation import BLOCK, RIGHT, ExpertMachine, Guessing, Machine, Modelling, Simulation
 
 LENGTHS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 32)
 
@@ -55,6 +56,36 @@ def test_on_experts_drafts_come_close_to_the_best_fixed_length(share, rate, mode
 def test_on_experts_drafts_that_would_pay_on_a_dense_model_cost_nothing(share, streams, rate, model_share):
     plain, drafting = (with_experts(share, rate, model_share, ceiling=n).seconds(streams=streams) for n in (0, 300))
     assert plain / drafting > 0.97
+
+
+class Ranked(Guessing):
+    """Offers several tokens, of which each is right at its own rate."""
+
+    def guess(self):
+        (right,) = self.rng.choices(range(len(self.rate) + 1), [*self.rate, 1 - sum(self.rate)])
+        return [Guess(RIGHT if rank == right else 2 + rank, rank, 0.2) for rank in range(len(self.rate))]
+
+
+def with_siblings(free_rows, **options):
+    return Simulation(Machine(free_rows), [Ranked((0.4, 0.2, 0.1, 0.05))], ceiling=8, **options)
+
+
+@pytest.mark.parametrize(("free_rows", "gain"), [(1, 0.97), (4, 1.05), (16, 1.3)])
+def test_trees_beat_chains_where_rows_are_cheap_and_come_close_to_the_best_fixed_size(free_rows, gain):
+    seconds = with_siblings(free_rows).seconds(rounds=10)
+    assert with_siblings(free_rows, tree_rows=0).seconds(rounds=10) / seconds > gain
+    best = min(with_siblings(free_rows, tree_rows=rows, adaptive=False).seconds(rounds=10) for rows in (1, 3, 15, 31))
+    assert best / seconds > 0.9
+
+
+def test_a_model_that_drafts_a_block_is_run_once_a_step_and_followed_to_its_end():
+    machine = Machine(16)
+    model = Modelling(machine, 0.2, (0.95,), Reading.BLOCK)
+    simulation = Simulation(machine, model=model)
+    simulation.seconds(rounds=2)
+    assert max(output.accepted for output in simulation.outputs) == BLOCK
+    assert model.rows_read <= (BLOCK + 1) * len(simulation.outputs)
+    assert accepted(simulation.outputs) > 5 * len(simulation.outputs)
 
 
 def test_stopping_when_unsure_beats_every_fixed_length():
@@ -157,7 +188,7 @@ def test_guesses_that_cost_time_and_never_pay_are_made_less_often():
 
 
 @pytest.mark.parametrize(("share", "follows"), [(0.005, True), (0.2, False)])
-def test_a_recurrent_model_follows_free_tokens_only_if_a_pass_for_each_pays(share, follows):
+def test_a_head_follows_free_tokens_only_if_a_pass_for_each_pays(share, follows):
     class Runs(Guessing):
         """Is right for eight tokens a step."""
 
@@ -166,10 +197,10 @@ def test_a_recurrent_model_follows_free_tokens_only_if_a_pass_for_each_pays(shar
             return self
 
         def guess(self):
-            return super().guess() if len(self.context.draft) < 8 else None
+            return super().guess() if len(self.context.draft) < 8 else ()
 
     machine = Machine(32)
-    simulation = Simulation(machine, [Runs(1.0)], Modelling(machine, share, (0.7,), recurrent=True))
+    simulation = Simulation(machine, [Runs(1.0)], Modelling(machine, share, (0.7,), Reading.LEVEL))
     simulation.seconds()
     simulation.seconds(rounds=2)
     followed = sum("model" in output.drafted_by[8:] for output in simulation.outputs)

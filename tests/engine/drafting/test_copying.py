@@ -19,19 +19,19 @@ def replay(proposer, prompt, answer, ceiling=8, resumed=0, **request):
     context = SimpleNamespace(
         request=Request("r", tuple(prompt), Sampling(), Stopping(len(answer)), **request),
         tokens=[*prompt, *answer[:resumed]],
-        draft=[],
+        draft=(),
         allows=lambda token: True,
     )
     guesser, misses = proposer.begin(context), []
     while (done := len(context.tokens) - len(prompt)) < len(answer):
-        while len(context.draft) < ceiling and (guess := guesser.guess()):
-            context.draft.append(guess.token)
+        while len(context.draft) < ceiling and (guesses := guesser.guess()):
+            context.draft += (guesses[0].token,)
         for offset, (guess, token) in enumerate(zip([*context.draft, None][:ceiling], answer[done:], strict=False)):
             context.tokens.append(token)
             if guess != token:
                 misses.append(done + offset)
                 break
-        context.draft = []
+        context.draft = ()
     proposer.end(context)
     return misses
 
@@ -162,3 +162,12 @@ def test_a_long_prediction_is_tokenized_a_piece_a_step_into_the_same_tokens(rig)
     )
     assert replay(PredictionProposer(counting, 1 << 20), [5], rig.vocabulary.encode(text), prediction=text) == []
     assert sum(sizes) == len(text) > 5 * max(sizes)
+
+
+def test_lookup_offers_each_continuation_that_it_has_seen_and_follows_each_branch():
+    tokens = [5, 6, 7, 70, 5, 6, 8, 80, 5, 6, 8, 80, 1, 5, 6]
+    request = Request("r", tuple(tokens), Sampling(), Stopping(9))
+    context = SimpleNamespace(request=request, tokens=tokens, allows=lambda token: True)
+    guesser = LookupProposer(1, 32, False).begin(context)
+    for context.draft, expected in ((), [8, 7]), ((7,), [70]), ((8,), [80]), ((7, 70), [5]):
+        assert [guess.token for guess in guesser.guess()] == expected

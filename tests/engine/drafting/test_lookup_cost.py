@@ -37,14 +37,14 @@ def work_of_steps(prompt):
     """For each step, its work and the length of its draft. The target accepts half of each draft."""
     tokens = Metered(prompt)
     request = Request("r", tuple(prompt), Sampling(), Stopping(10**6))
-    context = SimpleNamespace(request=request, tokens=tokens, draft=[], allows=lambda token: True)
+    context = SimpleNamespace(request=request, tokens=tokens, draft=(), allows=lambda token: True)
     guesser, steps, tracer = LookupProposer(10, 50, remember_answers=True).begin(context), [], sys.gettrace()
     for _ in range(STEPS):
-        tokens.work, context.draft = 0, []
+        tokens.work, context.draft = 0, ()
         sys.settrace(tokens.trace)
         try:
-            while len(context.draft) < CEILING and (guess := guesser.guess()):
-                context.draft.append(guess.token)
+            while len(context.draft) < CEILING and (guesses := guesser.guess()):
+                context.draft += (guesses[0].token,)
         finally:
             sys.settrace(tracer)
         steps.append((tokens.work, len(context.draft)))

@@ -20,7 +20,7 @@ class Stutter:
         pass
 
     def begin(self, context):
-        return SimpleNamespace(guess=lambda: Guess(context.tokens[-1], None, 0.5))
+        return SimpleNamespace(guess=lambda: [Guess(context.tokens[-1], None, 0.5)])
 
     def end(self, context):
         pass

@@ -72,7 +72,7 @@ def test_a_draft_model_that_raises_costs_only_speed(rig, caplog, monkeypatch):
     ("kind", "method"),
     [
         *((LookupProposer, method) for method in ("begin", "end")),
-        *((ModelProposer, method) for method in ("backlog", "observe", "settle", "forget", "blocks_reused")),
+        *((ModelProposer, method) for method in ("backlog", "unread", "observe", "forget", "blocks_reused")),
     ],
 )
 def test_an_error_anywhere_in_a_proposer_costs_only_drafts(rig, caplog, monkeypatch, kind, method):
