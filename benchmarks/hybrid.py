@@ -42,7 +42,7 @@ def main() -> None:
         """Every row of the draft is accepted."""
         decoder.forward([Span(range(rows), CONTEXT, blocks, rows, StateUse(0, ((CONTEXT + 1, 0),), 0))])
         if rows > 1:
-            decoder.replay([Replay(0, rows - 1, 0)])
+            decoder.replay([Replay(range(rows - 1), 0)])
 
     one, size = partial(step, 1), weights.nbytes + slot_bytes(spec)
     turns = [(seconds(one), machine.read_bandwidth()) for _ in range(TURNS)]

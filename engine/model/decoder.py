@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from engine.model.forward import ForwardPass
-from engine.model.inputs import KEPT_ROWS, PASS_ROWS, Replay, Span, cut_into_passes
+from engine.model.inputs import KEPT_ROWS, PASS_ROWS, Move, Replay, Span, cut_into_passes
 from engine.model.layers.context import Stage
+from engine.model.mover import Mover
 from engine.model.padding import new_inputs
 from forerun_kernels.protocol import Kernels
 
@@ -38,6 +39,7 @@ class Decoder(ForwardPass):
         self._logits = torch.empty(CAPTURE_ROWS, self.spec.vocab, dtype=torch.float32, device=kernels.device)
         self._programs: OrderedDict[tuple[int, int], tuple[Program, Tensor]] = OrderedDict()
         self._tapped, self._rows = self._pass_tapped, 0
+        self._mover = Mover(kernels, cache)
         self._replaying: Program = []
         if self.spec.recurrent:  # with no run staged yet. Rows outside the runs cost nothing, so one size serves.
             self._replaying = capture(kernels, self.replay_stages(self._inputs.views(KEPT_ROWS, 0)[0]))
@@ -75,6 +77,10 @@ class Decoder(ForwardPass):
         """Advance recurrent states over the draft rows that were accepted."""
         self._inputs.stage_replays(replays)
         _run(self._replaying)
+
+    def move(self, moves: Sequence[Move]) -> None:
+        """Bring the KV of the paths that were accepted to their positions."""
+        self._mover.move(moves)
 
     def _program(self, rows: int, wanted: int) -> tuple[Program, Tensor]:
         """The captured pass of this shape, and the logits that it fills."""

@@ -1,6 +1,7 @@
 """A batch's spans, cut into passes and staged where the kernels read them."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -8,11 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from forerun_kernels.protocol import Rows, Runs
+from engine.model.paths import trace_paths
+from forerun_kernels.protocol import MAX_DETOUR, Rows, Runs
 
 PASS_ROWS = 512  # bounds the activations' memory
 KEPT_ROWS = 256  # of drafts in a step, whose inputs a recurrent model keeps
 NO_SLOT = -1
+_LEFT_OUT = -1
 
 
 class StateUse(NamedTuple):
@@ -26,20 +29,33 @@ class StateUse(NamedTuple):
 
 
 class Span(NamedTuple):
-    """Consecutive tokens of one sequence, the first at position `start`."""
+    """Tokens in consecutive slots of one sequence's block table, the first in slot `start`.
+
+    A token's position is its parent's plus one, and it sees only its ancestors. In a chain, slots are positions.
+    """
 
     tokens: Sequence[int]
     start: int
     blocks: Sequence[int] | NDArray[np.int32]  # the sequence's block table, which covers these tokens
     logits: int  # how many of the last tokens want logits
     state: StateUse | None = None
+    # The parent's slot for each of the last slots up to the span's end, which may reach back into earlier passes. Every
+    # slot before those follows its parent. A recurrent model's tree lies within the span, after its last save.
+    parents: Sequence[int] = ()
+
+
+class Move(NamedTuple):
+    """The KV in `slots[i]` goes to slot `start + i`. The slots rise, from `start` or later."""
+
+    blocks: Sequence[int] | NDArray[np.int32]
+    start: int
+    slots: Sequence[int]
 
 
 class Replay(NamedTuple):
     """Advances the state in a slot over rows that the last `forward` kept."""
 
-    kept_at: int
-    rows: int
+    rows: Sequence[int]  # rising, and of one span
     slot: int
 
 
@@ -81,9 +97,10 @@ def _split(span: Span, rows: int) -> tuple[Span, Span]:
         carrier = saves[-1][1]
         head = StateUse(source, (*(save for save in saves if save[0] <= cut), (cut, carrier)))
         tail = StateUse(carrier, tuple(save for save in saves if save[0] > cut))
+    head_parents = span.parents[: max(0, len(span.parents) - (len(span.tokens) - rows))]
     return (
-        Span(span.tokens[:rows], span.start, span.blocks, span.logits - tail_logits, head),
-        Span(span.tokens[rows:], cut, span.blocks, tail_logits, tail),
+        Span(span.tokens[:rows], span.start, span.blocks, span.logits - tail_logits, head, head_parents),
+        Span(span.tokens[rows:], cut, span.blocks, tail_logits, tail, span.parents),
     )
 
 
@@ -97,16 +114,22 @@ class Inputs:
         self._block_size = block_size
         self._max_model_len = max_model_len
         self._recurrent = recurrent
-        self._columns = np.zeros((10, max_rows), np.int32)
+        self._columns = np.zeros((11, max_rows), np.int32)
         self._tokens, self._positions, self._sequences, self._wanted, self._kept = self._columns[:5]
-        self._runs, self._saves = self._columns[5:8].reshape(-1, 3), self._columns[8:].reshape(-1, 2)
+        self._runs, self._saves = self._columns[5:8].reshape(-1, 3), self._columns[8:10].reshape(-1, 2)
+        self._skips = self._columns[10]
+        self._detours = np.zeros((max_rows, 1 + MAX_DETOUR), np.int32)
+        self._detoured = 0  # every row from this one on has no detour
         self._tables = np.zeros((max_rows, -(-max_model_len // block_size)), np.int32)
         self._counting = np.arange(max(max_rows, max_model_len), dtype=np.int32)
 
     def stage(self, spans: Sequence[Span]) -> tuple[int, int]:
         """Fill the buffers. Returns the number of rows, and of those that want logits."""
         row = wanted = 0
-        for sequence, (tokens, start, blocks, logits, _) in enumerate(spans):
+        if self._detoured:
+            self._detours[: self._detoured, 0] = 0
+            self._detoured = 0
+        for sequence, (tokens, start, blocks, logits, _, parents) in enumerate(spans):
             count = len(tokens)
             end = row + count
             used = -(-(start + count) // self._block_size)
@@ -118,6 +141,8 @@ class Inputs:
             self._sequences[row:end] = sequence
             self._wanted[wanted : wanted + logits] = self._counting[end - logits : end]
             self._tables[sequence, :used] = blocks[:used]
+            if len(parents):
+                self._stage_paths(parents, start + count, min(count, len(parents)), end)
             row, wanted = end, wanted + logits
         if self._recurrent:
             self._stage_states(spans)
@@ -125,9 +150,15 @@ class Inputs:
 
     def stage_replays(self, replays: Sequence[Replay]) -> None:
         self._clear_states()
-        for run, (first, rows, slot) in enumerate(replays):
-            self._runs[run] = first, rows, slot
-            self._saves[first + rows - 1, 0] = slot
+        for run, (rows, slot) in enumerate(replay for replay in replays if len(replay.rows)):
+            first, last = rows[0], rows[-1]
+            skips = [row - before - 1 for before, row in pairwise([first - 1, *rows])]
+            if min(skips) < 0 or first < 0 or last >= KEPT_ROWS:
+                raise ValueError(f"The rows {list(rows)} do not rise among the {KEPT_ROWS} that are kept.")
+            self._runs[run] = first, last + 1 - first, slot
+            self._saves[last, 0] = slot
+            self._skips[first:last] = _LEFT_OUT
+            self._skips[list(rows)] = skips
 
     def bucket(self, rows: int) -> int | None:
         """How many rows `stage` has prepared for a pass of `rows`, if it has padded them."""
@@ -135,10 +166,19 @@ class Inputs:
 
     def views(self, rows: int, wanted: int) -> tuple[Batch, Tensor]:
         """The rows, and the index of each that wants logits."""
-        columns, tables = self._buffers()
+        columns, tables, detours = self._buffers()
         tokens, positions, sequences, _, kept = columns[:5, :rows]
-        runs = Runs(columns[5:8].view(-1, 3)[:rows], columns[8:].view(-1, 2)[:rows])
-        return Batch(tokens, Rows(positions, sequences, tables), runs, kept), columns[3, :wanted]
+        runs = Runs(columns[5:8].view(-1, 3)[:rows], columns[8:10].view(-1, 2)[:rows], columns[10, :rows])
+        return Batch(tokens, Rows(positions, sequences, tables, detours[:rows]), runs, kept), columns[3, :wanted]
+
+    def _stage_paths(self, parents: Sequence[int], end_slot: int, nodes: int, end: int) -> None:
+        """For the `nodes` rows before the row `end`."""
+        positions, detours = (each[len(parents) - nodes :] for each in trace_paths(parents, end_slot))
+        self._positions[end - nodes : end] = positions
+        for row, detour in enumerate(detours, end - nodes):
+            if detour:
+                self._detours[row, : 1 + len(detour)] = len(detour), *detour
+                self._detoured = end
 
     def _stage_states(self, spans: Sequence[Span]) -> None:
         self._clear_states()
@@ -153,12 +193,22 @@ class Inputs:
             for tokens, slot in saves:
                 slots = self._saves[offset + tokens - 1]
                 slots[int(slots[0] != NO_SLOT)] = slot
+            if len(span.parents):
+                self._stage_skips(span, saves[-1][0] if saves else span.start, offset)
             if kept_at is not None:
                 first = offset + saves[-1][0]
                 self._kept[first:row] = self._counting[kept_at : kept_at + row - first]
 
-    def _clear_states(self) -> None:
-        self._runs[:], self._saves[:], self._kept[:] = 0, NO_SLOT, -1
+    def _stage_skips(self, span: Span, saved: int, offset: int) -> None:
+        """A slot's row is `offset` further on. No state is at hand from before the first `saved` tokens."""
+        for slot, parent in enumerate(span.parents, span.start + len(span.tokens) - len(span.parents)):
+            if parent != slot - 1:
+                if parent < saved - 1:
+                    raise ValueError(f"Slot {slot} branches off at {parent}, before the state after {saved} tokens.")
+                self._skips[offset + slot] = slot - 1 - parent
 
-    def _buffers(self) -> tuple[Tensor, Tensor]:
-        return torch.from_numpy(self._columns), torch.from_numpy(self._tables)
+    def _clear_states(self) -> None:
+        self._runs[:], self._saves[:], self._kept[:], self._skips[:] = 0, NO_SLOT, -1, 0
+
+    def _buffers(self) -> tuple[Tensor, Tensor, Tensor]:
+        return torch.from_numpy(self._columns), torch.from_numpy(self._tables), torch.from_numpy(self._detours)

@@ -46,6 +46,8 @@ class PaddedInputs(Inputs):
         self._device = device = kernels.device
         self._device_columns = torch.zeros(self._columns.shape, dtype=torch.int32, device=device)
         self._device_tables = torch.zeros(self._tables.shape, dtype=torch.int32, device=device)
+        self._device_detours = torch.zeros(self._detours.shape, dtype=torch.int32, device=device)
+        self._device_detoured = 0
 
     def stage(self, spans: Sequence[Span]) -> tuple[int, int]:
         rows = sum(len(span.tokens) for span in spans)
@@ -55,11 +57,14 @@ class PaddedInputs(Inputs):
         used = len(padded), -(-max(span.start + len(span.tokens) for span in padded) // self._block_size)
         self._device_columns.copy_(upload(self._columns, self._device))
         self._device_tables[: used[0], : used[1]].copy_(upload(self._tables[: used[0], : used[1]], self._device))
+        if changed := max(self._detoured, self._device_detoured):  # so that chains upload no more than they need
+            self._device_detours[:changed].copy_(upload(self._detours[:changed], self._device))
+        self._device_detoured = self._detoured
         return rows, wanted
 
     def stage_replays(self, replays: Sequence[Replay]) -> None:
         super().stage_replays(replays)
         self._device_columns.copy_(upload(self._columns, self._device))
 
-    def _buffers(self) -> tuple[Tensor, Tensor]:
-        return self._device_columns, self._device_tables
+    def _buffers(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self._device_columns, self._device_tables, self._device_detours

@@ -11,7 +11,7 @@ from torch import Tensor
 from engine.checkpoint.spec import ModelSpec
 from engine.model.cache import KVCache
 from engine.model.decoder import Decoder
-from engine.model.inputs import Replay, Span
+from engine.model.inputs import Move, Replay, Span
 from engine.model.shard import WHOLE
 from engine.model.weights import Weights
 from engine.plan import Plan
@@ -26,10 +26,12 @@ if TYPE_CHECKING:
 
     Group = SharedMemoryGroup | DistributedGroup
 
+_Method = Literal["forward", "replay", "move"]
+
 
 class _Order(NamedTuple):
     decoder: int
-    method: Literal["forward", "replay"]
+    method: _Method
     argument: Sequence[Any]
 
 
@@ -80,7 +82,7 @@ class Rank:
     def _obey(self, order: _Order) -> Any:
         return getattr(Decoder, order.method)(self._decoders[order.decoder], order.argument)
 
-    def _lead(self, decoder: int, method: Literal["forward", "replay"], argument: Sequence[Any]) -> Any:
+    def _lead(self, decoder: int, method: _Method, argument: Sequence[Any]) -> Any:
         """A pass that breaks off leaves the ranks out of step. So it is the last, even if it only was a draft's."""
         if self._failure:
             raise RankLost(self._failure)
@@ -114,3 +116,7 @@ class _Leading(Decoder):
     def replay(self, replays: Sequence[Replay]) -> None:
         assert self.lead
         self.lead("replay", replays)
+
+    def move(self, moves: Sequence[Move]) -> None:
+        assert self.lead
+        self.lead("move", moves)

@@ -17,6 +17,10 @@ from torch import Tensor
 
 from forerun_kernels.sampling import Sampled, SampleRow
 
+MAX_DETOUR = 32
+"""The most nodes on one path of a tree whose places differ from their positions."""
+MAX_MOVES = 128
+
 
 class KernelsUnavailable(Exception):
     """The back end cannot run here. The message is one plain sentence that says what to do."""
@@ -87,24 +91,33 @@ class Matrix(Protocol):
 
 
 class Rows(NamedTuple):
-    """Where each row of a flat batch stands. A sequence's rows are adjacent, at consecutive positions.
+    """Where each row of a flat batch stands. A sequence's rows are adjacent, at consecutive places.
+
+    A place counts along a block table: place p lies in block `table[p // block_size]`. Each position that a row sees,
+    its own included, is at the place of the same number, but for the last few of a tree's node: its detour.
 
     positions: int32 [rows].
     sequences: int32 [rows], each an index into `block_tables`.
-    block_tables: int32 [sequences, blocks], contiguous. Position p lies in block `table[p // block_size]`.
+    block_tables: int32 [sequences, blocks], contiguous.
+    detours: int32 [rows, 1 + MAX_DETOUR], contiguous: a length, and then the places of that many last positions. They
+        rise, and none is before its position. None means that every length is 0.
     """
 
     positions: Tensor
     sequences: Tensor
     block_tables: Tensor
+    detours: Tensor | None = None
 
 
 class Runs(NamedTuple):
     """Which rows continue which recurrent states. States lie in numbered slots.
 
     table: int32 [runs, 3], contiguous: a run's first row, its number of rows, and the slot of the state that it starts
-        from, or -1 to start from zeros. A run may be empty, and a row that is in no run is left alone.
+        from, or -1 to start from zeros. A run may be empty. No row is in two, and one in none is left alone.
     saves: int32 [rows, 2], contiguous: slots that get the state as it is after this row, or -1.
+    skips: int32 [rows]: how many rows lie between a row and its parent, whose state it continues, or -1 to leave the
+        row out of its run. The row before a run stands for the state that it starts from. A parent is not left out,
+        and no row between it and its child saves. None means all zeros, so that each run is a chain.
 
     A run saves to each slot at most once. That may be the slot that it started from, but never one that another run
     reads or writes. Cutting a run in two at a save changes no bit.
@@ -112,6 +125,7 @@ class Runs(NamedTuple):
 
     table: Tensor
     saves: Tensor
+    skips: Tensor | None = None
 
 
 class Activation(NamedTuple):
@@ -270,7 +284,14 @@ class Kernels(Protocol[M, C]):
         """
 
     def store(self, keys: Tensor, values: Tensor, cache: C, rows: Rows) -> None:
-        """Round keys and values [rows, kv_heads * head_dim] to the cache's dtype, into their rows' slots."""
+        """Round keys and values [rows, kv_heads * head_dim] to the cache's dtype, into their rows' own places."""
+
+    def move(self, cache: C, sources: Tensor, targets: Tensor) -> None:
+        """Copy the keys and values in slots `sources` to slots `targets`, a slot being `block * block_size + offset`.
+
+        sources, targets: int32 [n], where n is at most `MAX_MOVES`, filled up with -1. No target is named twice or is a
+        later source.
+        """
 
     def attend(
         self,
@@ -285,7 +306,8 @@ class Kernels(Protocol[M, C]):
         """Causal attention, scaled by `head_dim ** -0.5` by default, over the cache up to each row's own position.
 
         queries, out: [rows, heads * head_dim]. A row sees its last `window` positions, its own included, or with 0
-        all of them. No other slot reaches its result. A head has at most 512 columns.
+        all of them. No other slot reaches its result, whose bits do not depend on the places of those positions.
+        A head has at most 512 columns.
         sinks: float32 [heads], for each head one more score in the softmax, which is not scaled and has no value.
         A back end may round the queries and the softmax's weights to the cache's dtype.
         """

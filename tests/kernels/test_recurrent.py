@@ -1,3 +1,5 @@
+import copy
+import random
 from functools import partial
 from itertools import pairwise
 
@@ -8,6 +10,7 @@ from torch.nn.functional import silu, softplus
 from forerun_kernels.protocol import DeltaInputs, Runs
 from test_support.backends import NAMES, back_end
 from test_support.kernels import blank, ints, same_bits, stayed_inside, strided
+from test_support.tree_kernels import leaves_of, random_parents
 
 ROWS, SLOTS = 24, 6
 
@@ -16,6 +19,11 @@ class Convolution:
     def __init__(self, taps, width):
         self.x, self.weight = strided(torch.randn(ROWS, width)), torch.randn(taps, width)
         self.states, self.width = torch.randn(SLOTS, taps - 1, width), width
+
+    def reordered(self, rows):
+        other = copy.copy(self)
+        other.x = self.x[rows]
+        return other
 
     def launch(self, kernels, states, runs, out):
         kernels.convolve(self.x, self.weight, states, runs, out)
@@ -34,6 +42,11 @@ class Delta:
         self.x = DeltaInputs(*(strided(torch.randn(ROWS, width)) for width in widths), *torch.rand(2, heads))
         self.x.keys[2], self.x.queries[3] = 0, 1e-4
         self.x.decays[6, 0], self.x.decays[7], self.x.strengths[8], self.x.strengths[9] = 200, -200, 200, -200
+
+    def reordered(self, rows):
+        other = copy.copy(self)
+        other.x = DeltaInputs(*(part[rows] for part in self.x[:5]), *self.x[5:])
+        return other
 
     def launch(self, kernels, states, runs, out):
         kernels.delta_rule(self.x, states, runs, out)
@@ -62,9 +75,10 @@ def layer(request):
     return kind(*shape)
 
 
-def runs_of(table, saves):
-    """saves: the pair of slots of each row that has any."""
-    return Runs(ints(table).view(-1, 3), ints([saves.get(row, (-1, -1)) for row in range(ROWS)]))
+def runs_of(table, saves, skips=None):
+    """saves: the pair of slots of each row that has any. skips: likewise."""
+    skips = skips and ints([skips.get(row, 0) for row in range(ROWS)])
+    return Runs(ints(table).view(-1, 3), ints([saves.get(row, (-1, -1)) for row in range(ROWS)]), skips)
 
 
 def follow(kernels, layer, *steps):
@@ -105,6 +119,40 @@ def test_cutting_a_run_or_changing_its_company_or_the_threads_changes_no_bit(nam
         assert same_bits(states, whole_states)
 
 
+@pytest.mark.parametrize("known", [0, 1, 4])
+def test_a_node_has_the_bits_of_its_path_and_a_path_alone_advances_the_state(kernels, layer, known):
+    """The known rows save over the state that they started from, which the nodes' windows still reach."""
+    first = 2 + known
+    parents = random_parents(random.Random(known), first, 16)
+    skips = {row: row - 1 - parent for row, parent in enumerate(parents, first)}
+    tree = [(2, known + 16, 1)], {first - 1: (-1, 1)} if known else {}, skips
+    out, _ = follow(kernels, layer, tree)
+    for path in leaves_of(parents, first):
+        rows = [*range(2, first), *path]
+        plain = [(0, len(rows), 1)], {len(rows) - 1: (1, -1)}
+        expected, expected_states = follow(kernels, layer.reordered(rows + [0] * (ROWS - len(rows))), plain)
+        assert same_bits(out[rows], expected[: len(rows)])
+        alone = {row: skips[row] if row in path else -1 for row in skips}
+        _, states = follow(kernels, layer, tree, ([(first, 16, 1)], {path[-1]: (1, -1)}, alone))
+        assert same_bits(states, expected_states)
+
+
+@pytest.mark.parametrize(
+    ("message", "table", "saves", "skips"),
+    [
+        ("skip 2", [(1, 3, 0)], {}, {2: 2}),
+        ("skip -2", [(1, 3, 0)], {}, {2: -2}),
+        ("skip 1", [(1, 3, 0)], {2: (0, -1)}, {3: 1}),
+        ("left out", [(1, 3, 0)], {}, {2: -1}),
+        ("two runs", [(1, 3, 0), (3, 1, 1)], {}, None),
+    ],
+)
+def test_a_trees_shape_is_checked(cpu, message, table, saves, skips):
+    for layer in Convolution(2, 3), Delta(1, 1, 2, 2):
+        with pytest.raises(IndexError, match=message):
+            follow(cpu, layer, (table, saves, skips))
+
+
 @pytest.mark.parametrize("value_dim", [7, 128])
 def test_the_delta_rule_reaches_the_same_states_without_outputs(kernels, value_dim):
     layer, step = Delta(2, 2, 33, value_dim), ([(0, 9, 0), (9, 1, 1)], {4: (2, -1), 8: (0, -1), 9: (1, 3)})
@@ -118,7 +166,7 @@ def test_a_replay_follows_the_runs_as_they_are_by_then(cpu, layer):
     states, out, runs = layer.states.clone(), blank(ROWS, layer.width), runs_of([(0, 0, 0)] * 2, {})
     replay = cpu.capture(lambda: layer.launch(cpu, states, runs, out))
     for step in steps:
-        runs.table[:], runs.saves[:] = runs_of(*step)
+        runs.table[:], runs.saves[:] = runs_of(*step)[:2]
         replay()
     expected, expected_states = follow(cpu, layer, *steps)
     assert same_bits(out, expected)
@@ -142,6 +190,6 @@ def test_a_replay_checks_the_runs(cpu, message, run, save):
         runs, out = runs_of([(0, 1, 0)], {}), blank(ROWS, layer.width)
         replay = cpu.capture(partial(layer.launch, cpu, layer.states, runs, out))
         replay()
-        runs.table[:], runs.saves[:] = runs_of([run], {1: (-1, save)})
+        runs.table[:], runs.saves[:] = runs_of([run], {1: (-1, save)})[:2]
         with pytest.raises(IndexError, match=message):
             replay()

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from forerun_kernels.protocol import Activation, Rows
+from forerun_kernels.protocol import MAX_DETOUR, Activation, Rows
 
 View = tuple[int, int, int, int]
 """Address, rows, width and row stride."""
@@ -44,7 +44,7 @@ def activation_fields(activation: Activation) -> tuple[int, float, float]:
     return _ACTIVATIONS.index(activation.kind), activation.alpha, activation.limit
 
 
-def places(rows: Rows, count: int) -> tuple[int, int, int, int, int]:
+def places(rows: Rows, count: int) -> tuple[int, ...]:
     tables, width = matrix_shape("block_tables", rows.block_tables)
     return (
         address("positions", rows.positions, torch.int32, count),
@@ -52,6 +52,7 @@ def places(rows: Rows, count: int) -> tuple[int, int, int, int, int]:
         address("block_tables", rows.block_tables, torch.int32, tables, width),
         tables,
         width,
+        0 if rows.detours is None else address("detours", rows.detours, torch.int32, count, 1 + MAX_DETOUR),
     )
 
 

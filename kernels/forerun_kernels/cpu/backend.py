@@ -149,6 +149,11 @@ class CpuKernels:
         fields = source, view("values", values, count, width), self._handle(cache), places(rows, count)
         self._call(self._native.record_store, fields, keys, values, cache, rows)
 
+    def move(self, cache: CpuCache, sources: Tensor, targets: Tensor) -> None:
+        count = sources.numel()
+        slots = address("sources", sources, torch.int32, count), address("targets", targets, torch.int32, count)
+        self._call(self._native.record_move, (self._handle(cache), *slots, count), cache, sources, targets)
+
     def attend(
         self,
         queries: Tensor,

@@ -44,7 +44,8 @@ def delta_rule_fields(x: DeltaInputs, states: Tensor, runs: Runs, out: Tensor | 
     )
 
 
-def _run_fields(runs: Runs, rows: int) -> tuple[int, int, int]:
+def _run_fields(runs: Runs, rows: int) -> tuple[int, ...]:
     count, _ = matrix_shape("table", runs.table)
     table = address("table", runs.table, torch.int32, count, 3)
-    return table, count, address("saves", runs.saves, torch.int32, rows, 2)
+    skips = 0 if runs.skips is None else address("skips", runs.skips, torch.int32, rows)
+    return table, count, address("saves", runs.saves, torch.int32, rows, 2), skips

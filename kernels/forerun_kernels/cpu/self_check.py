@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from forerun_kernels.protocol import SILU, Kernels, Minifloats, Quantized, Routing, Rows
+from forerun_kernels.protocol import MAX_DETOUR, SILU, Kernels, Minifloats, Quantized, Routing, Rows
 
 _ROWS, _OUTPUTS, _INPUTS = 35, 34, 280
 _CONTEXT, _HEAD_DIM, _BLOCK_SIZE = 272, 32, 16
@@ -62,7 +62,9 @@ def _cases(rng: np.random.Generator) -> Iterator[tuple[str, Callable[[Kernels[An
         yield f"the product with FP{bits} weights", partial(_linear, x, minifloats)
     gate_ups, downs = floats(2, 64, 40).bfloat16(), floats(2, 40, 32).bfloat16()
     yield "the mixture of experts", partial(_experts, x[:, :40], x[:, 40:42], gate_ups, downs)
-    yield "attention", partial(_attention, 30 * x[:, :_HEAD_DIM], *floats(2, _CONTEXT, _HEAD_DIM))
+    operands = 30 * x[:, :_HEAD_DIM], *floats(2, _CONTEXT, _HEAD_DIM)
+    yield "attention", partial(_attention, *operands)
+    yield "a tree's attention", partial(_tree_attention, *operands)
 
 
 def _linear(x: Tensor, weight: Tensor | Quantized | Minifloats, kernels: Kernels[Any, Any]) -> Run:
@@ -80,16 +82,33 @@ def _experts(x: Tensor, logits: Tensor, gate_ups: Tensor, downs: Tensor, kernels
 
 
 def _attention(queries: Tensor, keys: Tensor, values: Tensor, kernels: Kernels[Any, Any]) -> Run:
+    positions = torch.arange(_CONTEXT - _ROWS, _CONTEXT, dtype=torch.int32)
+    return _attend(queries, keys, values, kernels, positions, torch.zeros(_ROWS, 1 + MAX_DETOUR, dtype=torch.int32))
+
+
+def _tree_attention(queries: Tensor, keys: Tensor, values: Tensor, kernels: Kernels[Any, Any]) -> Run:
+    """Two paths, whose nodes alternate."""
+    start, detours = _CONTEXT - _ROWS, np.zeros((_ROWS, 1 + MAX_DETOUR), np.int32)
+    for row in range(1, _ROWS):
+        places = range(start + 2 - row % 2, start + row + 1, 2)
+        detours[row, : 1 + len(places)] = len(places), *places
+    positions = start + torch.arange(_ROWS, dtype=torch.int32) // 2
+    return _attend(queries, keys, values, kernels, positions, torch.from_numpy(detours))
+
+
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, kernels: Kernels[Any, Any], positions: Tensor, detours: Tensor
+) -> Run:
     blocks = _CONTEXT // _BLOCK_SIZE
     cache = kernels.new_cache(blocks, _BLOCK_SIZE, 1, _HEAD_DIM, torch.bfloat16)
-    positions, table = torch.arange(_CONTEXT, dtype=torch.int32), torch.arange(blocks, dtype=torch.int32)[None]
+    places, table = torch.arange(_CONTEXT, dtype=torch.int32), torch.arange(blocks, dtype=torch.int32)[None]
+    kernels.store(keys, values, cache, Rows(places, torch.zeros_like(places), table))
 
-    def rows(chosen: Tensor) -> Rows:
-        return Rows(chosen, torch.zeros_like(chosen), table)
+    def launch(part: slice, out: Tensor) -> None:
+        rows = Rows(positions[part], torch.zeros_like(positions[part]), table, detours[part])
+        kernels.attend(queries[part], cache, rows, out)
 
-    kernels.store(keys, values, cache, rows(positions))
-    last = positions[-_ROWS:]
-    return partial(_results, _HEAD_DIM, lambda part, out: kernels.attend(queries[part], cache, rows(last[part]), out))
+    return partial(_results, _HEAD_DIM, launch)
 
 
 def _results(width: int, launch: Callable[[slice, Tensor], None], part: slice) -> Tensor:

@@ -81,9 +81,18 @@ class ReferenceKernels:
 
     def store(self, keys: Tensor, values: Tensor, cache: PlainCache, rows: Rows) -> None:
         block_size = cache.keys.shape[1]
-        slots = rows.block_tables[rows.sequences, rows.positions // block_size], rows.positions % block_size
+        places = rows.positions.clone()
+        for row in range(len(places)):
+            if detour := _detour(rows, row):
+                places[row] = detour[-1]
+        slots = rows.block_tables[rows.sequences, places // block_size], places % block_size
         for new, stored in zip((keys, values), cache, strict=True):
             stored[slots] = new.unflatten(1, stored.shape[2:]).to(stored.dtype)
+
+    def move(self, cache: PlainCache, sources: Tensor, targets: Tensor) -> None:
+        for stored in cache:
+            slots = stored.flatten(0, 1)
+            slots[targets[sources >= 0]] = slots[sources[sources >= 0]]
 
     def attend(
         self,
@@ -98,13 +107,12 @@ class ReferenceKernels:
         _, block_size, kv_heads, head_dim = cache.keys.shape
         grouped = queries.unflatten(1, (kv_heads, -1, head_dim)).numpy()
         for row, (position, sequence) in enumerate(zip(rows.positions.tolist(), rows.sequences.tolist(), strict=True)):
-            blocks = rows.block_tables[sequence, : position // block_size + 1]
-            seen = slice(max(0, position + 1 - window) if window else 0, position + 1)
+            detour = _detour(rows, row)
+            seen = np.concatenate([np.arange(position + 1 - len(detour)), np.array(detour, int)])[-window:]
+            blocks = rows.block_tables.numpy()[sequence, seen // block_size]
+            slots = torch.from_numpy(blocks * block_size + seen % block_size)
             # [context, kv_heads, 1, head_dim], against a query of [kv_heads, heads a group, head_dim].
-            keys, values = (
-                stored.index_select(0, blocks).float().numpy().reshape(-1, kv_heads, 1, head_dim)[seen]
-                for stored in cache
-            )
+            keys, values = (stored.flatten(0, 1).index_select(0, slots).float().numpy()[:, :, None] for stored in cache)
             scores = total((keys * grouped[row]).transpose(3, 0, 1, 2)) * (head_dim**-0.5 if scale is None else scale)
             if sinks is not None:
                 scores = np.concatenate([scores, sinks.numpy().reshape(1, kv_heads, -1)])
@@ -159,3 +167,8 @@ class ReferenceKernels:
 
     def sample(self, logits: Tensor, rows: Sequence[SampleRow]) -> list[Sampled]:
         return [sample_row(raw, row) for raw, row in zip(logits.numpy(), rows, strict=True)]
+
+
+def _detour(rows: Rows, row: int) -> list[int]:
+    length, *places = [0] if rows.detours is None else rows.detours[row].tolist()
+    return places[:length]

@@ -44,8 +44,12 @@ def delta_rule(x: DeltaInputs, states: Tensor, runs: Runs, out: Tensor | None) -
 
 def _follow(runs: Runs, states: Tensor, advance: Callable[[int, Floats], Floats]) -> None:
     slots = states.numpy()
+    skips = [0] * len(runs.saves) if runs.skips is None else runs.skips.tolist()
     for first, count, source in runs.table.tolist():
-        state = np.zeros_like(slots[0]) if source < 0 or not count else slots[source]
-        for row in range(first, first + count):
-            state = advance(row, state)
-            slots[[slot for slot in runs.saves[row].tolist() if slot >= 0]] = state
+        rows = [row for row in range(first, first + count) if skips[row] >= 0]
+        last_children = {row - 1 - skips[row]: row for row in rows}
+        after = {first - 1: np.zeros_like(slots[0]) if source < 0 or not count else slots[source]}
+        for row in rows:
+            parent = row - 1 - skips[row]
+            after[row] = advance(row, after.pop(parent) if last_children[parent] == row else after[parent])
+            slots[[slot for slot in runs.saves[row].tolist() if slot >= 0]] = after[row]

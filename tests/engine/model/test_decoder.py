@@ -75,8 +75,8 @@ def test_only_the_most_recently_used_shapes_stay_captured(folder, kernels, load_
     captured = []
     capture = kernels.capture
     monkeypatch.setattr(decoder_module, "MAX_PROGRAMS", 2)
-    monkeypatch.setattr(kernels, "capture", lambda launch: captured.append(rows) or capture(launch))
     decoder = load_decoder(folder, kernels)
+    monkeypatch.setattr(kernels, "capture", lambda launch: captured.append(rows) or capture(launch))
     for rows in 1, 2, 1, 3, 1, 2:
         all_logits(decoder, random_tokens(rows))
     assert captured == [1, 2, 3, 2]

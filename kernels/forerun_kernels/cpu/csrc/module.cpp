@@ -119,6 +119,7 @@ PyMethodDef methods[] = {
     method<record<Linear>>("record_linear"),
     method<record<Rotate>>("record_rotate"),
     method<record<Store>>("record_store"),
+    method<record<Move>>("record_move"),
     method<record<Attend>>("record_attend"),
     method<record<Glu>>("record_glu"),
     method<record<MixExperts>>("record_mix_experts"),

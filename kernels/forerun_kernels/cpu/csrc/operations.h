@@ -54,12 +54,27 @@ struct Cache {
   char* data;
 };
 
+constexpr int kMostDetour = 32;
+
+// The places in the block table of a row's last `length` positions. Each earlier position is its own place.
+struct Detour {
+  int32_t length, places[kMostDetour];
+};
+
 struct Rows {
   const int32_t* positions;
   const int32_t* sequences;
   const int32_t* tables;
   Index table_count, table_width;
+  const Detour* detours;  // or null
 };
+
+static inline Index detour_length(const Rows& rows, Index row) { return rows.detours ? rows.detours[row].length : 0; }
+
+static inline Index own_place(const Rows& rows, Index row) {
+  Index length = detour_length(rows, row);
+  return length ? rows.detours[row].places[length - 1] : rows.positions[row];
+}
 
 struct Embed {
   Matrix table;
@@ -95,6 +110,12 @@ struct Store {
   View keys, values;
   Cache cache;
   Rows rows;
+};
+
+struct Move {
+  Cache cache;
+  const int32_t *sources, *targets;  // slots, up to the first source that is kNone
+  Index count;
 };
 
 struct Attend {
@@ -148,7 +169,10 @@ struct Runs {
   const Run* table;
   Index count;
   const int32_t* saves;  // [rows][kSavesPerRow]
+  const int32_t* skips;  // for each row, the rows between it and its parent, or kNone to leave it out; or null
 };
+
+static inline Index skip_of(const Runs& runs, Index row) { return runs.skips ? runs.skips[row] : 0; }
 
 constexpr int kMostTaps = 8;
 
@@ -244,6 +268,7 @@ struct KernelSet {
   void (*linear)(const Linear&, Threads&);
   void (*rotate)(const Rotate&, Threads&);
   void (*store)(const Store&, Threads&);
+  void (*move)(const Move&, Threads&);
   void (*attend)(const Attend&, Threads&);
   void (*glu)(const Glu&, Threads&);
   void (*mix_experts)(const MixExperts&, Threads&);

@@ -10,8 +10,8 @@
 
 namespace forerun {
 
-using Operation = std::variant<Embed, RmsNorm, Linear, Rotate, Store, Attend, Glu, MixExperts, Convolve, DeltaRule,
-                               Scale, SoftCap, TakeRows, PutRows, AddUp, Gather>;
+using Operation = std::variant<Embed, RmsNorm, Linear, Rotate, Store, Move, Attend, Glu, MixExperts, Convolve,
+                               DeltaRule, Scale, SoftCap, TakeRows, PutRows, AddUp, Gather>;
 using Program = std::vector<Operation>;
 
 // Python has checked the shapes. What index buffers hold can change between runs, so it is checked here, and a bad

@@ -109,19 +109,20 @@ class Items {
   }
 
   void read_fields(View& v) { fill(v.data, v.rows, v.width, v.stride); }
-  void read_fields(Rows& v) { fill(v.positions, v.sequences, v.tables, v.table_count, v.table_width); }
+  void read_fields(Rows& v) { fill(v.positions, v.sequences, v.tables, v.table_count, v.table_width, v.detours); }
   void read_fields(Unpacked& v) { fill(v.weights, v.scales, v.zeros, v.row_scales, v.bias); }
   void read_fields(Embed& v) { fill(v.table, v.tokens, v.out); }
   void read_fields(RmsNorm& v) { fill(v.x, v.weight, v.width, v.eps, v.out); }
   void read_fields(Linear& v) { fill(v.x, v.order, v.matrix, v.out, v.add); }
   void read_fields(Rotate& v) { fill(v.x, v.positions, v.cos_sin, v.head_dim); }
   void read_fields(Store& v) { fill(v.keys, v.values, v.cache, v.rows); }
+  void read_fields(Move& v) { fill(v.cache, v.sources, v.targets, v.count); }
   void read_fields(Attend& v) { fill(v.queries, v.cache, v.rows, v.out, v.window, v.scale, v.sinks); }
   void read_fields(Activation& v) { fill(v.kind, v.alpha, v.limit); }
   void read_fields(Glu& v) { fill(v.gate, v.up, v.out, v.activation); }
   void read_fields(Routing& v) { fill(v.top_k, v.renormalize, v.scales); }
   void read_fields(MixExperts& v) { fill(v.x, v.logits, v.routing, v.experts, v.activation, v.out); }
-  void read_fields(Runs& v) { fill(v.table, v.count, v.saves); }
+  void read_fields(Runs& v) { fill(v.table, v.count, v.saves, v.skips); }
   void read_fields(Convolve& v) { fill(v.x, v.weight, v.states, v.slots, v.runs, v.out); }
   void read_fields(Scale& v) { fill(v.x, v.factor, v.out, v.add); }
   void read_fields(SoftCap& v) { fill(v.x, v.cap); }

@@ -2,6 +2,9 @@
 //
 // The context goes by in sections at fixed positions, with a running maximum for each query. A position therefore has
 // the same place in the same sums whatever the bundle, and one that is masked adds an exact zero.
+//
+// A tree's detours are scored first, where their keys lie. A strip of values that holds part of a row's detour is
+// multiplied once more for that row, with zeros for the weights of the others.
 #pragma once
 
 #include "../simd/attention.h"
@@ -41,6 +44,7 @@ struct TiledScratch {
   ValuePanel* values;                        // [parts]
   Floats (*mixes)[kPanelVectors];            // [kBlockQueries][parts]
   Bfloat16* keys;                            // a section's, where blocks split runs
+  float (*detour_scores)[kMostDetour];       // [count]
   uintptr_t end;
 
   TiledScratch(uintptr_t start, Index count, Index parts) : end(start) {
@@ -56,24 +60,26 @@ struct TiledScratch {
     place(values, parts);
     place(mixes, kBlockQueries * parts);
     place(keys, kSection * parts * kStrip);
+    place(detour_scores, count);
   }
 };
 
-// The positions that some row of a bundle sees, in one KV head.
+// The places that some row of a bundle reads, in one KV head.
 struct Context {
   const Cache& cache;
   const int32_t* table;
-  Index head, begin, end;
+  Index head, begin, straight, end;
 
   Context(const Attend& op, Share share)
       : cache(op.cache),
         table(table_of(op.rows, share.bundle.first_row)),
         head(share.head),
-        begin(before_window(op, op.rows.positions[share.bundle.first_row] + 1)),
-        end(op.rows.positions[share.bundle.first_row] + share.bundle.rows) {}
+        begin(share.bundle.begin),
+        straight(share.bundle.straight),
+        end(share.bundle.reach) {}
 
   Index first_strip() const { return begin / kStrip * kStrip; }
-  bool holds(Index position) const { return position >= begin && position < end; }
+  bool holds(Index position) const { return position >= begin && position < straight; }
   // A position outside gives the nearest within, since the table may hold anything there.
   Index slot(Index position) const { return slot_of(cache, table, max(begin, min(position, end - 1))); }
   const Bfloat16* run(Side side, Index slot) const { return run_of<Bfloat16>(cache, side, head, slot); }
@@ -95,6 +101,7 @@ class TiledAttentionTask {
         group_(op.queries.width / head_dim_ / op.cache.heads),
         first_row_(share.bundle.first_row),
         count_(share.bundle.rows * group_),
+        end_(share.bundle.end),
         whole_runs_(op.cache.block_size % kLanes == 0),
         tiles_(count_),
         at_(uintptr_t(scratch), count_, parts_) {}
@@ -103,13 +110,11 @@ class TiledAttentionTask {
   bool run() {
     configure_tiles(tiles_.height, sizeof(Bfloat16Inputs));
     read_queries();
-    for (start_ = context_.first_strip(); start_ < context_.end; start_ += width_) {
-      width_ = min(round_up(start_ + 1, kSection), round_up(context_.end, kStrip)) - start_;
-      find_keys();
-      for (Index tile = 0; tile < tiles_.count; tile += 2) {
-        with_constant<2>(tiles_.count - tile, [&]<int Tiles> { add_section<Tiles>(tile); });
-      }
+    find_sights();
+    if (first_turn_ < end_) {
+      sweep(first_turn_, context_.end, [&]<int Tiles>(Index tile) { score_detours<Tiles>(tile); });
     }
+    sweep(context_.begin, end_, [&]<int Tiles>(Index tile) { add_section<Tiles>(tile); });
     Floats spoiled{};
     for (Index query = 0; query < count_; ++query) spoiled += write_output(query);
     return sum_of(spoiled) == 0;
@@ -120,6 +125,28 @@ class TiledAttentionTask {
 
   float* head_in(const View& view, Index query) const {
     return row_of(view, first_row_ + query / group_) + head_of(query) * head_dim_;
+  }
+
+  const Sight& sight(Index query) const { return sights_[uint32_t(query) / uint32_t(group_)]; }
+
+  void find_sights() {
+    first_turn_ = end_;
+    for (Index row = 0; row < count_ / group_; ++row) {
+      const Sight& own = sights_[row] = sight_of(op_, first_row_ + row);
+      if (own.turn < own.end) first_turn_ = min(first_turn_, own.turn);
+    }
+  }
+
+  // Visits each block of queries, for each section of the places from `begin` to `end`.
+  template <class Visit>
+  void sweep(Index begin, Index end, Visit visit) {
+    for (start_ = begin / kStrip * kStrip; start_ < end; start_ += width_) {
+      width_ = min(round_up(start_ + 1, kSection), round_up(end, kStrip)) - start_;
+      find_keys();
+      for (Index tile = 0; tile < tiles_.count; tile += 2) {
+        with_constant<2>(tiles_.count - tile, [&]<int Tiles> { visit.template operator()<Tiles>(tile); });
+      }
+    }
   }
 
   void read_queries() {
@@ -154,11 +181,20 @@ class TiledAttentionTask {
   }
 
   // A block's rows of scores, weights and mixes are those of its upper tile, and then those of its lower one.
+  struct Queries {
+    Index upper, lower, height, first, end;
+
+    Index row_for(Index query) const { return query < upper + height ? query - upper : query - lower + height; }
+  };
+
+  Queries block_at(Index tile, Index tiles) const {
+    const Index height = tiles_.height, first = tile * height;
+    return {tiles_.begin(tile), tiles_.begin(tile + 1), height, first, min(first + tiles * height, count_)};
+  }
+
   template <int Tiles>
-  void add_section(Index tile) {
-    const Index upper = tiles_.begin(tile), lower = tiles_.begin(tile + 1), height = tiles_.height;
-    const Index first = tile * height, end = min(first + Tiles * height, count_);
-    auto row_for = [&](Index query) { return query < upper + height ? query - upper : query - lower + height; };
+  void score(const Queries& block, bool fetch_values) const {
+    const Index upper = block.upper, lower = block.lower, height = block.height;
     for (Index run = 0; run < width_ / kLanes; run += 2) {
       Block<Tiles>::zero();
       for (Index part = 0; part < parts_; ++part) {
@@ -166,14 +202,38 @@ class TiledAttentionTask {
         Index offset = part * kStrip * kLanes;
         Block<Tiles>::add_strip(x + upper, x + lower, keys_[run] + offset, keys_[run + 1] + offset, kTileRowBytes);
       }
-      for (Index i = run; tile == 0 && i < run + 2; ++i) context_.fetch_run(kValues, start_ + i * kLanes);
+      for (Index i = run; fetch_values && i < run + 2; ++i) context_.fetch_run(kValues, start_ + i * kLanes);
       Block<Tiles>::store(at_.scores[0] + run * kLanes, at_.scores[height] + run * kLanes, sizeof *at_.scores);
     }
-    for (Index query = first; query < end; ++query) soften(query, row_for(query));
+  }
+
+  template <int Tiles>
+  void score_detours(Index tile) const {
+    const Queries block = block_at(tile, Tiles);
+    score<Tiles>(block, false);
+    for (Index query = block.first; query < block.end; ++query) {
+      const Sight& own = sight(query);
+      for (Index i = 0; i < own.end - own.turn; ++i) {
+        Index at = own.places[i] - start_;
+        if (at >= 0 && at < width_) at_.detour_scores[query][i] = at_.scores[block.row_for(query)][at];
+      }
+    }
+  }
+
+  template <int Tiles>
+  void add_section(Index tile) {
+    const Queries block = block_at(tile, Tiles);
+    const Index height = block.height, first = block.first, end = block.end;
+    score<Tiles>(block, tile == 0);
+    for (Index query = first; query < end; ++query) soften(query, block.row_for(query));
     if (tile == 0) pair_values();
     for (Index part = 0; part < parts_; ++part) {
       Block<Tiles>::zero();
       for (Index strip = 0; strip < width_ / kStrip; ++strip) {
+        if (start_ + (strip + 1) * kStrip > first_turn_ && first_turn_ < end_) {
+          add_detours<Tiles>(block, part, strip);
+          continue;
+        }
         const Words* values = at_.values[part][strip * kStrip / 2];
         Block<Tiles>::add_strip(at_.weights[strip], at_.weights[strip] + height, values, values + 1, kPanelRowBytes);
       }
@@ -181,16 +241,54 @@ class TiledAttentionTask {
     }
     for (Index query = first; query < end; ++query) {
       Floats *outputs = at_.outputs[query * parts_], decay = splat(at_.softmax[query].decay);
-      const Floats* mixes = at_.mixes[row_for(query) * parts_];
+      const Floats* mixes = at_.mixes[block.row_for(query) * parts_];
       for (Index v = 0; v < parts_ * kPanelVectors; ++v) outputs[v] = fma(outputs[v], decay, mixes[v]);
+    }
+  }
+
+  // One strip's products, for the queries whose detours miss it together, and then for each other row alone.
+  template <int Tiles>
+  void add_detours(const Queries& block, Index part, Index strip) const {
+    const Index start = start_ + strip * kStrip;
+    const Words* shared = at_.values[part][strip * kStrip / 2];
+    auto detoured = [&](Index query) { return max(sight(query).turn, start) < min(sight(query).end, start + kStrip); };
+    alignas(kLineBytes) Bfloat16Inputs weights[kBlockQueries] = {};
+    auto admit = [&](Index query) { weights[block.row_for(query)] = at_.weights[strip][block.row_for(query)]; };
+    auto add = [&](const Words* values) {
+      Block<Tiles>::add_strip(weights, weights + block.height, values, values + 1, kPanelRowBytes);
+    };
+    for (Index query = block.first; query < block.end; ++query) {
+      if (!detoured(query)) admit(query);
+    }
+    add(shared);
+    for (Index query = block.first, end; query < block.end; query = end) {
+      end = min(round_up(query + 1, group_), block.end);
+      if (!detoured(query)) continue;
+      memset(weights, 0, sizeof weights);
+      for (Index each = query; each < end; ++each) admit(each);
+      Words values[kStrip / 2][kPanelVectors];
+      memcpy(values, shared, sizeof values);
+      const Sight& own = sight(query);
+      for (Index i = max(own.turn, start); i < min(own.end, start + kStrip); ++i) {
+        const Bfloat16* source = value_of<Bfloat16>(op_.cache, context_.head, context_.slot(own.place(i)));
+        Words value = load<Words>(source + part * kStrip);
+        Words* step = values[(i - start) / 2];
+        step[0] = i % 2 ? (step[0] & 0xFFFF) | value << 16 : upper_halves(step[0]) | (value & 0xFFFF);
+        step[1] = i % 2 ? (step[1] & 0xFFFF) | upper_halves(value) : upper_halves(step[1]) | value >> 16;
+      }
+      add(values[0]);
     }
   }
 
   // Turns one query's scores into weights.
   void soften(Index query, Index row) const {
-    const Index length = op_.rows.positions[first_row_] + 1 + uint32_t(query) / uint32_t(group_), width = width_;
-    const int32_t begin = before_window(op_, length) - start_, end = length - start_;
+    const Sight& own = sight(query);
+    const Index width = width_;
+    const int32_t begin = own.begin - start_, end = own.end - start_;
     float* scores = at_.scores[row];
+    for (Index i = max(own.turn, start_); i < min(own.end, start_ + width); ++i) {
+      scores[i - start_] = at_.detour_scores[query][i - own.turn];
+    }
     auto hide = [=](Index i) {
       Ints places = lane_numbers() + int32_t(i);
       save(scores + i, places >= begin && places < end ? load(scores + i) : splat(-kInfinity));
@@ -261,10 +359,12 @@ class TiledAttentionTask {
 
   const Attend& op_;
   const Context context_, next_;
-  const Index head_dim_, parts_, group_, first_row_, count_;
+  const Index head_dim_, parts_, group_, first_row_, count_, end_;
   const bool whole_runs_;
   const RowTiles tiles_;
   const TiledScratch at_;
+  Sight sights_[kTiledBundleQueries];  // by row
+  Index first_turn_;                   // of any detour, or `end_`
   // The strips of the present section that the context reaches, and their keys.
   Index start_, width_;
   const Bfloat16* keys_[kSection / kLanes];
@@ -275,7 +375,7 @@ void attend_on_tiles(const Attend& op, Threads& threads) {
   const Index group = op.queries.width / op.cache.head_dim / op.cache.heads;
   const Index most_rows = max<Index>(1, kTiledBundleQueries / group);
   auto* bundles = reinterpret_cast<Bundle*>(threads.shared_scratch(op.queries.rows * sizeof(Bundle)));
-  const Index count = find_bundles(op.rows, op.queries.rows, most_rows, bundles);
+  const Index count = find_bundles(op, most_rows, bundles);
   threads.reserve_own_scratch(TiledScratch(0, most_rows * group, op.cache.head_dim / kStrip).end);
   in_parallel(threads, op.cache.heads * count, [&op, &threads, bundles, count](Index task, int thread) {
     auto share = [&](Index index) { return Share{bundles[index % count], index / count % op.cache.heads}; };
@@ -286,7 +386,7 @@ void attend_on_tiles(const Attend& op, Threads& threads) {
     if (run(whole) || whole.bundle.rows == 1) return;
     // A value that is not finite also spoils the bundle's rows that give it a weight of zero. Alone, they never read
     // it.
-    for (Index row = 0; row < whole.bundle.rows; ++row) run({{whole.bundle.first_row + row, 1}, whole.head});
+    for (Index row = 0; row < whole.bundle.rows; ++row) run({bundle_of(op, whole.bundle.first_row + row), whole.head});
   });
 }
 

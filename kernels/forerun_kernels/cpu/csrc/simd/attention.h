@@ -2,9 +2,13 @@
 //
 // A score is one chain over the dimensions and an output is one chain over the positions, so neither depends on
 // which queries share a tile. A task is one KV head for a bundle of one sequence's rows.
+//
+// A tree's keys are scored where they lie, as a chain's are. Each query then brings its detour's scores to their
+// positions, and adds its detour's values last.
 #pragma once
 
 #include "attention_tiles.h"
+#include "bundles.h"
 
 namespace forerun {
 namespace {
@@ -15,22 +19,9 @@ constexpr Index kWindowChunks = kPlanar ? 8 : 1;
 constexpr Index kWindowsAhead = kPlanar ? 1 : 2;  // for the reason given at kPrefetchBytes
 constexpr Index kMostRunsAhead = (kWindowsAhead + 1) * kWindowChunks * kTileVectors;
 
-struct Bundle {
-  Index first_row, rows;
-};
-
-// One task's part of the work.
-struct Share {
-  Bundle bundle;
-  Index head;
-};
-
-// How many of a context's first positions lie before the window of its last.
-Index before_window(const Attend& op, Index length) { return op.window ? max<Index>(0, length - op.window) : 0; }
-
-// Where a task that begins at this row starts to read, and counts positions from. It skips only whole chunks, so that
-// a position's lane in the softmax's sum does not depend on the bundle.
-Index origin_of(const Attend& op, Index row) { return before_window(op, op.rows.positions[row] + 1) / kChunk * kChunk; }
+// Where a task starts to read, and counts positions from. It skips only whole chunks, so that a position's lane in the
+// softmax's sum does not depend on the bundle.
+Index origin_of(const Bundle& bundle) { return bundle.begin / kChunk * kChunk; }
 
 // Where a task's arrays start in its thread's scratch memory, in floats.
 struct AttentionScratch {
@@ -57,9 +48,9 @@ class AttentionTask {
         group_(op.queries.width / head_dim_ / op.cache.heads),
         first_row_(share.bundle.first_row),
         count_(share.bundle.rows * group_),
-        origin_(origin_of(op, first_row_)),
-        shortest_(op.rows.positions[first_row_] + 1 - origin_),
-        longest_(shortest_ + share.bundle.rows - 1),
+        origin_(origin_of(share.bundle)),
+        straight_(share.bundle.straight - origin_),
+        longest_(share.bundle.reach - origin_),
         table_(table_of(op.rows, first_row_)),
         whole_runs_(op.cache.block_size % kLanes == 0),
         tiles_(count_, kTileQueries),
@@ -71,19 +62,27 @@ class AttentionTask {
   // `next` is what this thread will probably work on afterwards.
   void run(Share next) {
     find_runs(next);
+    find_stretches();
     read_queries();
     for (Index start = 0; start < longest_; start += kChunk) score(start);
     for (Index query = 0; query < count_; ++query) {
-      scratch_[at_.totals + query] = soften(scores(query), hidden(query), length(query), sink(query));
+      const Stretch own = stretch(query);
+      if (own.turn < own.end) straighten(query);
+      scratch_[at_.totals + query] = soften(scores(query), own.begin, own.end, sink(query));
     }
     memset(scratch_ + at_.mixes, 0, (at_.queries - at_.mixes) * sizeof(float));
-    for (Index start = 0; start < longest_; start += kChunk) mix(start);
+    for (Index start = 0; start < straight_; start += kChunk) mix(start);
+    for (Index row = 0; row < count_ / group_; ++row) mix_detour(row);
     for (Index query = 0; query < count_; ++query) write_output(query);
   }
 
  private:
-  Index length(Index query) const { return shortest_ + uint32_t(query) / uint32_t(group_); }
-  Index hidden(Index query) const { return before_window(op_, length(query)); }
+  // As `Sight`, from the origin.
+  struct Stretch {
+    Index begin, turn, end;
+  };
+
+  const Stretch& stretch(Index query) const { return stretches_[uint32_t(query) / uint32_t(group_)]; }
   const float* sink(Index query) const { return op_.sinks ? op_.sinks + head_ * group_ + query % group_ : nullptr; }
   float* scores(Index query) const { return scratch_ + query * at_.score_stride; }
   const T** runs() const { return reinterpret_cast<const T**>(scratch_ + at_.runs); }
@@ -96,6 +95,21 @@ class AttentionTask {
 
   float* head_in(const View& view, Index query) const {
     return row_of(view, first_row_ + query / group_) + (head_ * group_ + query % group_) * head_dim_;
+  }
+
+  void find_stretches() {
+    for (Index row = 0; row < count_ / group_; ++row) {
+      Sight sight = sight_of(op_, first_row_ + row);
+      stretches_[row] = {sight.begin - origin_, sight.turn - origin_, sight.end - origin_};
+    }
+    for (Index tile = 0; tile < min(tiles_.count, kBundleQueries); ++tile) {
+      Index first = tiles_.begin(tile);
+      Stretch& common = common_[tile] = stretch(first);
+      for (Index query = first + 1; query < first + tiles_.size(tile); ++query) {
+        common.begin = max(common.begin, stretch(query).begin);
+        common.turn = min(common.turn, stretch(query).turn);
+      }
+    }
   }
 
   void read_queries() {
@@ -121,7 +135,7 @@ class AttentionTask {
       runs()[at_.side_runs + run] = run_of<T>(op_.cache, kValues, head_, slot);
     }
     for (Index run = 0, row = next.bundle.first_row; run < (kWindowsAhead + 1) * window_ * kTileVectors; ++run) {
-      Index slot = slot_at(table_of(op_.rows, row), origin_of(op_, row), run, op_.rows.positions[row]);
+      Index slot = slot_at(table_of(op_.rows, row), origin_of(next.bundle), run, next.bundle.reach - 1);
       runs()[2 * at_.side_runs + run] = run_of<T>(op_.cache, kKeys, next.head, slot);
     }
   }
@@ -163,6 +177,13 @@ class AttentionTask {
     }
   }
 
+  // Places rise and are never before their positions, so no score is overwritten before it is read.
+  void straighten(Index query) {
+    const Sight sight = sight_of(op_, first_row_ + query / group_);
+    float* own = scores(query);
+    for (Index i = sight.turn; i < sight.end; ++i) own[i - origin_] = own[sight.place(i) - origin_];
+  }
+
   void mix(Index start) {
     Chunk<T> values = chunk_at(kValues, start);
     for (Index tile = 0; tile < tiles_.count; ++tile) {
@@ -174,20 +195,35 @@ class AttentionTask {
   void mix(Chunk<T>& values, Index start, Index tile, Index dimension) {
     auto in_chunk = [&](Index position) { return max<Index>(0, min(kChunk, position - start)); };
     auto alone = [&](Index query, Index begin, Index end) {
+      if (begin >= end) return;
       mix_tile<1>(scores(query) + start, 0, values, {begin, end, dimension, head_dim_}, mixes(query, dimension));
     };
     Index first = tiles_.begin(tile), last = first + tiles_.size(tile) - 1;
-    Index begin = in_chunk(hidden(last)), end = max(begin, in_chunk(length(first)));
+    const Stretch& common = common_[min(tile, kBundleQueries - 1)];
+    Index begin = in_chunk(common.begin), end = max(begin, in_chunk(common.turn));
     for (Index query = first; begin > 0 && query <= last; ++query) {
-      alone(query, in_chunk(hidden(query)), min(begin, in_chunk(length(query))));
+      alone(query, in_chunk(stretch(query).begin), min(begin, in_chunk(stretch(query).turn)));
     }
     with_constant<kTileQueries>(tiles_.size(tile), [&]<int R> {
       mix_tile<R>(scores(first) + start, at_.score_stride, values, {begin, end, dimension, head_dim_},
                   mixes(first, dimension));
     });
     if (end == kChunk) return;
-    for (Index query = first + group_ - first % group_; query <= last; ++query) {
-      alone(query, end, in_chunk(length(query)));
+    for (Index query = first; query <= last; ++query) alone(query, end, in_chunk(stretch(query).turn));
+  }
+
+  void mix_detour(Index row) {
+    if (stretches_[row].turn == stretches_[row].end) return;
+    const Sight sight = sight_of(op_, first_row_ + row);
+    const Index count = sight.end - sight.turn;
+    const T* values[kMostDetour];
+    for (Index i = 0; i < count; ++i) {
+      values[i] = value_of<T>(op_.cache, head_, slot_of(op_.cache, table_, sight.places[i]));
+    }
+    for (Index query = row * group_; query < (row + 1) * group_; ++query) {
+      for (Index dimension = 0; dimension < head_dim_; dimension += kChunk) {
+        mix_scattered(scores(query) + stretches_[row].turn, values, count, dimension, mixes(query, dimension));
+      }
     }
   }
 
@@ -207,7 +243,7 @@ class AttentionTask {
   }
 
   const Attend& op_;
-  const Index head_, head_dim_, group_, first_row_, count_, origin_, shortest_, longest_;
+  const Index head_, head_dim_, group_, first_row_, count_, origin_, straight_, longest_;
   const int32_t* const table_;
   const bool whole_runs_;
   const Pieces tiles_;
@@ -215,26 +251,17 @@ class AttentionTask {
   const RunFetcher fetcher_;
   const AttentionScratch at_;
   float* const scratch_;
+  Stretch stretches_[kBundleQueries];  // by row
+  // What all of a tile's queries see at its own places. Only a single row can have more tiles, which are then alike.
+  Stretch common_[kBundleQueries];
 };
-
-// Cuts the batch into bundles of at most `limit` rows at consecutive positions of one sequence. Returns how many.
-Index find_bundles(const Rows& rows, Index count, Index limit, Bundle* bundles) {
-  Index found = 0;
-  for (Index row = 0; row < count; ++row) {
-    bool continues = row > 0 && rows.sequences[row] == rows.sequences[row - 1] &&
-                     rows.positions[row] - 1 == rows.positions[row - 1] && bundles[found - 1].rows < limit;
-    if (!continues) bundles[found++] = {row, 0};
-    ++bundles[found - 1].rows;
-  }
-  return found;
-}
 
 void attend(const Attend& op, Threads& threads) {
   Index group = op.queries.width / op.cache.head_dim / op.cache.heads;
   auto* bundles = reinterpret_cast<Bundle*>(threads.shared_scratch(op.queries.rows * sizeof(Bundle)));
-  Index count = find_bundles(op.rows, op.queries.rows, max<Index>(1, kBundleQueries / group), bundles), floats = 0;
+  Index count = find_bundles(op, max<Index>(1, kBundleQueries / group), bundles), floats = 0;
   for (const Bundle* bundle = bundles; bundle < bundles + count; ++bundle) {
-    Index length = op.rows.positions[bundle->first_row] + bundle->rows - origin_of(op, bundle->first_row);
+    Index length = bundle->reach - origin_of(*bundle);
     floats = max(floats, AttentionScratch(bundle->rows * group, length, op.cache.head_dim).size);
   }
   threads.reserve_own_scratch(floats * sizeof(float));

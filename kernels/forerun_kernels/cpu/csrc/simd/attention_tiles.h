@@ -113,6 +113,22 @@ __attribute__((noinline)) void mix_tile(const float* weights, Index stride, Chun
   }
 }
 
+// Goes on with one query's sums, over values that lie anywhere.
+template <class T>
+void mix_scattered(const float* weights, const T* const* values, Index count, Index dimension,
+                   Floats (*saved)[kTileVectors]) {
+  Floats sums[1][kTileVectors];
+  FORERUN_UNROLL
+  for (int v = 0; v < kTileVectors; ++v) sums[0][v] = saved[0][v];
+  for (Index i = 0; i < count; ++i) {
+    const T* value = values[i] + dimension;
+    add_products<1>(
+        weights + i, 0, [=](int v) { return load_part(value + v / 2 * kPair, v % 2); }, sums);
+  }
+  FORERUN_UNROLL
+  for (int v = 0; v < kTileVectors; ++v) saved[0][v] = sums[0][v];
+}
+
 // Turns scores into unnormalized weights, of zero for the first `hidden`, and returns their sum, to which a sink
 // adds its own weight last.
 float soften(float* scores, Index hidden, Index length, const float* sink) {

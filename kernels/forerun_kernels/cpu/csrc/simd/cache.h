@@ -43,11 +43,16 @@ constexpr Index key_offset(Index lane, Index dimension) {
 }
 
 template <class T>
+FORERUN_INLINE T* value_of(const Cache& cache, Index head, Index slot) {
+  return run_of<T>(cache, kValues, head, slot) + slot % kLanes * cache.head_dim;
+}
+
+template <class T>
 void store_head(const Store& op, Index row, Index head) {
   Index size = op.cache.head_dim;
-  Index slot = slot_of(op.cache, table_of(op.rows, row), op.rows.positions[row]), lane = slot % kLanes;
+  Index slot = slot_of(op.cache, table_of(op.rows, row), own_place(op.rows, row)), lane = slot % kLanes;
   const float *key = row_of(op.keys, row) + head * size, *value = row_of(op.values, row) + head * size;
-  T *keys = run_of<T>(op.cache, kKeys, head, slot), *values = run_of<T>(op.cache, kValues, head, slot) + lane * size;
+  T *keys = run_of<T>(op.cache, kKeys, head, slot), *values = value_of<T>(op.cache, head, slot);
   for (Index i = 0; i < size; i += kLanes) {
     T rounded[kLanes];
     save_rounded(rounded, load(key + i, size - i), kLanes);
@@ -64,6 +69,25 @@ void store(const Store& op, Threads& threads) {
     // A transposed key touches a cache line for every two dimensions.
     for_each(threads, op.cache.heads, (op.keys.rows + kLanes) * op.cache.head_dim, [&](Index head) {
       for (Index row = 0; row < op.keys.rows; ++row) store_head<T>(op, row, head);
+    });
+  });
+}
+
+template <class T>
+void move_head(const Cache& cache, Index head, Index source, Index target) {
+  const T* from = run_of<T>(cache, kKeys, head, source) + key_offset<T>(source % kLanes, 0);
+  T* to = run_of<T>(cache, kKeys, head, target) + key_offset<T>(target % kLanes, 0);
+  for (Index i = 0; i < cache.head_dim * kLanes; i += kPair) {
+    to[i] = from[i];
+    to[i + key_offset<T>(0, 1)] = from[i + key_offset<T>(0, 1)];
+  }
+  memmove(value_of<T>(cache, head, target), value_of<T>(cache, head, source), cache.head_dim * sizeof(T));
+}
+
+void move(const Move& op, Threads& threads) {
+  with_element(op.cache.format, [&]<class T>(T) {
+    for_each(threads, op.cache.heads, (op.count + kLanes) * op.cache.head_dim, [&](Index head) {
+      for (Index i = 0; i < op.count; ++i) move_head<T>(op.cache, head, op.sources[i], op.targets[i]);
     });
   });
 }

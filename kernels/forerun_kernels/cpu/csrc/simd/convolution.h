@@ -19,12 +19,13 @@ void convolve_run(const Convolve& op, Run run, Index column) {
   for (int tap = 0; tap < Taps; ++tap) weights[tap] = row_of(op.weight, tap) + column;
   for (int tap = 0; tap < Taps - 1; ++tap) {
     run.source == kNone ? memset(earlier[tap], 0, bytes) : memcpy(earlier[tap], state(run.source, tap), bytes);
-    window[tap + 1] = earlier[tap];
   }
   for (Index row = run.first; row < run.first + run.rows; ++row) {
-    FORERUN_UNROLL
-    for (int tap = 0; tap < Taps - 1; ++tap) window[tap] = window[tap + 1];
-    window[Taps - 1] = row_of(op.x, row) + column;
+    if (skip_of(op.runs, row) == kNone) continue;
+    for (Index tap = Taps - 1, at = row; tap >= 0; --tap) {
+      window[tap] = at < run.first ? earlier[Taps - 1 + at - run.first] : row_of(op.x, at) + column;
+      at -= 1 + (at < run.first ? 0 : skip_of(op.runs, at));
+    }
     uintptr_t ahead = uintptr_t(window[Taps - 1]) + 2 * op.x.stride * sizeof(float);
     float* out = row_of(op.out, row) + column;
     for (Index i = 0; i < count; i += kLanes) {

@@ -37,6 +37,7 @@ constexpr KernelSet kKernelSet = {
     .linear = linear,
     .rotate = rotate,
     .store = store,
+    .move = move,
     .attend = attend,
     .glu = glu,
     .mix_experts = mix_experts,
