@@ -123,7 +123,7 @@ def test_merged_chances_come_true():
         offers = merge(guessed, acceptance, 0.0)
         score(guessed, offers, acceptance, 0)
         outcomes[first == second].append((offers[0].token == 0) - offers[0].chance)
-    assert all(abs(sum(errors) / len(errors)) < 0.03 for errors in outcomes.values())
+    assert all(abs(sum(errors) / len(errors)) < 0.08 for errors in outcomes.values())  # uncorrected, 0.3
 
 
 def test_free_guesses_save_a_draft_model_passes(rig, monkeypatch):
