@@ -7,7 +7,7 @@ from test_support.kernels import blank, ints
 
 
 def random_parents(rng, first, count, deepest=MAX_DETOUR):
-    """The parent of each of `count` slots from `first` on. A tree is bushy, deep or both, and its nodes in any order."""
+    """The parent of each of `count` slots from `first` on. A tree may be bushy or deep, and in any order."""
     parents, depths, straight = [], {first - 1: 0}, rng.choice([0.2, 0.6, 0.9])
     for slot in range(first, first + count):
         open_slots = [each for each, depth in depths.items() if depth < deepest]

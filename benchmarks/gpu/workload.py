@@ -50,13 +50,14 @@ class Case(NamedTuple):
 
     sequences: int
     context: int  # tokens that each sequence has cached
-    rows: int = 1  # new tokens of each; more than one only for a prompt, which has no context
+    rows: int = 1  # new tokens of each; more than one for a prompt, which has no context, or for a draft
 
     @property
     def name(self) -> str:
-        if self.rows > 1:
+        if not self.context:
             return f"a prompt of {self.rows:,}"
-        return f"{self.sequences} row{'s' * (self.sequences > 1)}, context {self.context:,}"
+        rows = self.sequences * self.rows
+        return f"{rows} row{'s' * (rows > 1)}, context {self.context:,}"
 
     @property
     def length(self) -> int:
@@ -67,6 +68,7 @@ class Workload(NamedTuple):
     title: str
     shape: Shape
     cases: tuple[Case, ...]
+    drafts: tuple[Case, ...]  # verified as a chain and as a tree
     repeats: int
     copy_bytes: int  # far more than the device's caches hold
 
@@ -85,6 +87,7 @@ FULL = Workload(
     "Random weights of Qwen2.5-7B's shape, in bfloat16",
     _QWEN_7B,
     (Case(1, 512), Case(4, 512), Case(16, 512), Case(64, 512), Case(1, 32_000), Case(1, 0, 2048)),
+    (Case(1, 512, 16), Case(1, 512, 64), Case(1, 32_000, 16), Case(1, 32_000, 64)),
     repeats=20,
     copy_bytes=1 << 30,
 )
@@ -92,6 +95,7 @@ REHEARSAL = Workload(
     "A rehearsal on the CPU, whose figures mean nothing",
     Shape(layers=1, hidden=128, intermediate=64, heads=2, kv_heads=1, head_dim=128, vocab=100),
     (Case(2, 5), Case(1, 0, 3)),
+    (Case(1, 2, 3),),
     repeats=1,
     copy_bytes=1 << 20,
 )

@@ -4,8 +4,8 @@ A context is cut into segments at fixed positions, and the segments are dealt in
 Each lane keeps a running softmax over its keys, and a second kernel joins the lanes. The grid only shares this
 work out, so it depends on no context's length, and one CUDA graph serves them all.
 
-Neighbouring rows of a sequence share a tile, each in the place that its position fixes. The first of them that
-is in the batch does the tile's work.
+Neighbouring rows of a sequence share a tile, and the first of them does the tile's work. A tree's node shares all but
+the one or two lanes that hold its detour. A program of its own runs those, with the detour's keys at their positions.
 """
 
 import triton
@@ -13,14 +13,15 @@ import triton.language as tl
 from torch import Tensor
 
 from forerun_kernels.gpu.arithmetic import add_product, narrow
-from forerun_kernels.gpu.cache import VECTOR, PagedCache, slots
+from forerun_kernels.gpu.cache import DETOUR_STRIDE, VECTOR, PagedCache, slots, with_detours
 from forerun_kernels.gpu.launching import kernel, launch, tiles_over
 from forerun_kernels.gpu.tiles import ATTENTION_JOIN, ATTENTION_PROGRAMS, ATTENTION_SUMS, SEGMENT
-from forerun_kernels.protocol import Rows
+from forerun_kernels.protocol import MAX_DETOUR, Rows
 
 _LANES = tl.constexpr(ATTENTION_JOIN.rows)
 _SEGMENT = tl.constexpr(SEGMENT)
 _ROUND = tl.constexpr(ATTENTION_JOIN.rows * SEGMENT)
+_DETOUR = tl.constexpr(MAX_DETOUR)
 _LOWEST = tl.constexpr(-3e38)  # finite, so that a lane with nothing to see yet computes no inf - inf
 
 
@@ -41,14 +42,17 @@ def attend(
     lanes = min(_LANES.value, tiles_over(longest, SEGMENT))
     if count > (slab := max(1, ATTENTION_SUMS // (heads * lanes * head_dim))):
         for span in (slice(first, first + slab) for first in range(0, count, slab)):
-            some = Rows(rows.positions[span], rows.sequences[span], rows.block_tables)
+            detours = None if rows.detours is None else rows.detours[span]
+            some = Rows(rows.positions[span], rows.sequences[span], rows.block_tables, detours)
             attend(queries[span], cache, some, out[span], window, scale, sinks)
         return
     partial = queries.new_empty(count, heads, lanes, head_dim), queries.new_empty(count, heads, lanes, 2)
 
-    grid = count, heads // tile_heads, max(1, min(lanes, ATTENTION_PROGRAMS * tile_heads // (count * heads)))
+    sharing = max(1, min(lanes, ATTENTION_PROGRAMS * tile_heads // (count * heads)))
+    grid = count, heads // tile_heads, sharing + 1  # the last for detours
     operands = queries, queries.stride(0), head_dim**-0.5 if scale is None else float(scale), cache.keys, cache.values
-    places = *rows, rows.block_tables.stride(0), block_size, min(window or longest, longest)
+    detour_slots = rows.positions.new_empty(count, MAX_DETOUR)
+    places = *with_detours(rows), detour_slots, rows.block_tables.stride(0), block_size, min(window or longest, longest)
     sizes = lanes, kv_heads, group, tile_heads, head_dim // VECTOR.value
     launch(_attend, grid, tile, *operands, *places, *partial, *sizes, tile.rows, tile.columns, tile.depth)
     grid = count, heads, tiles_over(head_dim, ATTENTION_JOIN.columns)
@@ -59,48 +63,66 @@ def attend(
 @kernel("keys", "values", "sums")
 def _attend(
     queries: tl.tensor, stride: tl.int32, scale: tl.float32, keys: tl.tensor, values: tl.tensor,
-    positions: tl.tensor, sequences: tl.tensor, tables: tl.tensor, table_stride: tl.int32, block_size: tl.int32,
-    window: tl.int32, sums: tl.tensor, weights: tl.tensor,
+    positions: tl.tensor, sequences: tl.tensor, tables: tl.tensor, detours: tl.tensor, detour_slots: tl.tensor,
+    table_stride: tl.int32, block_size: tl.int32, window: tl.int32, sums: tl.tensor, weights: tl.tensor,
     lanes: tl.int32, kv_heads: tl.int32, group: tl.int32, tile_heads: tl.int32, vectors: tl.int32,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """sums: [rows, heads, lanes, head_dim]. weights: [rows, heads, lanes, 2], the top score and the total weight."""
     first, first_head = tl.program_id(0), tl.program_id(1) * tile_heads
     sequence, first_position = tl.load(sequences + first), tl.load(positions + first)
-    tile_rows = ROWS // tile_heads
-    place = first_position % tile_rows
-    if (place == 0) | (tl.load(sequences + first - 1, first > 0, -1) != sequence):
+    detour, own_slots = detours + first * DETOUR_STRIDE, detour_slots + first * _DETOUR
+    own_length, sharing, tile_rows = tl.load(detour), tl.num_programs(2) - 1, ROWS // tile_heads
+    alone, place = tl.program_id(2) == sharing, first % tile_rows
+    leads = (place == 0) | (tl.load(sequences + first - 1, first > 0, -1) != sequence)
+    if (alone & (own_length > 0)) | ((tl.program_id(2) < sharing) & leads):
+        table, offset = tables + sequence.to(tl.int64) * table_stride, first_head // group * vectors * VECTOR
+        turn = tl.load(detour + own_length, own_length > 0, first_position) + tile_rows  # past every row's place
+        start, stop, step = tl.program_id(2), tl.minimum(lanes, (turn + _SEGMENT - 1) // _SEGMENT), sharing
+        if alone:
+            turn = first_position + 1 - own_length
+            start, stop, step = turn // _SEGMENT, first_position // _SEGMENT + 1, 1
+            # Looked up now, so that the loop over keys has no load that waits for two others.
+            node = tl.arange(0, _DETOUR)
+            found = slots(table, tl.load(detour + 1 + node, node < own_length, 0), block_size, node < own_length)
+            tl.store(own_slots + node, found.to(tl.int32))
+            tl.debug_barrier()
+
         ahead = tl.arange(0, ROWS) // tile_heads - place
         row, head = (first + ahead).to(tl.int64), first_head + tl.arange(0, ROWS) % tile_heads
-        present = (ahead >= 0) & (ahead + place < tile_rows) & (row < tl.num_programs(0))
+        present = (ahead >= 0) & (ahead < tl.where(alone, 1, tile_rows - place)) & (row < tl.num_programs(0))
+        position, length = tl.load(positions + row, present, 0), tl.load(detours + row * DETOUR_STRIDE, present, 0)
         present &= tl.load(sequences + row, present, -1) == sequence
-        position = tl.where(present, first_position + ahead, -1)
-        begin, end = tl.maximum(first_position + 1 - window, 0), tl.max(position, 0) + 1
+        begin = tl.maximum(tl.min(tl.where(present, position, first_position), 0) + 1 - window, 0)
+        # Each row's lanes, as bits. A row alone takes the lanes that the shared tile leaves out.
+        detoured = tl.where(length > 0, _lane_bit(position + 1 - length) | _lane_bit(position), 0)
+        own_lanes = tl.where(present, detoured ^ tl.where(alone, 0, -1), 0)
 
         head_dim, at = vectors * VECTOR, tl.arange(0, DEPTH)[None, :]
         inside = present[:, None] & (at < head_dim)
         query = tl.load(queries + (row * stride + head * head_dim)[:, None] + at, inside, 0.0)
         query = narrow(query, keys.dtype.element_ty)
-        table, offset = tables + sequence.to(tl.int64) * table_stride, first_head // group * head_dim
-        for lane in range(tl.program_id(2), tl.minimum(lanes, (end + _SEGMENT - 1) // _SEGMENT), tl.num_programs(2)):
+        for segment in range(start, stop, step):
+            lane = segment % lanes
+            last = tl.where((own_lanes >> lane & 1) == 1, position, -1)
             total, top, weight = _run_lane(
-                query, position, scale, keys + offset, values + offset, table, block_size, kv_heads * head_dim,
-                head_dim, lane, window, begin, end, ROWS, COLUMNS, DEPTH,
+                query, last, scale, keys + offset, values + offset, table, own_slots, turn, block_size,
+                kv_heads * head_dim, head_dim, lane, window, begin, tl.max(last, 0) + 1, ROWS, COLUMNS, DEPTH,
             )  # fmt: skip
-            index = (row * kv_heads * group + head) * lanes + lane
-            tl.store(sums + index[:, None] * head_dim + at, total, inside)
-            tl.store(weights + 2 * index, top, present)
-            tl.store(weights + 2 * index + 1, weight, present)
+            index, served = (row * kv_heads * group + head) * lanes + lane, last >= 0
+            tl.store(sums + index[:, None] * head_dim + at, total, served[:, None] & (at < head_dim))
+            tl.store(weights + 2 * index, top, served)
+            tl.store(weights + 2 * index + 1, weight, served)
 
 
 @triton.jit
 def _run_lane(
     query: tl.tensor, position: tl.tensor, scale: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    table: tl.tensor, block_size: tl.tensor, slot_stride: tl.tensor, head_dim: tl.tensor, lane: tl.tensor,
-    window: tl.tensor, begin: tl.tensor, end: tl.tensor,
+    table: tl.tensor, detour_slots: tl.tensor, turn: tl.tensor, block_size: tl.tensor, slot_stride: tl.tensor,
+    head_dim: tl.tensor, lane: tl.tensor, window: tl.tensor, begin: tl.tensor, end: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """A running softmax over the lane's keys from `begin` to `end`.
+    """A running softmax over the lane's keys from `begin` to `end`. Those from `turn` on are in `detour_slots`.
 
     Keys that a row cannot see leave its bits as they are, and a key's place in its tile does not depend on `begin`.
     """
@@ -112,7 +134,11 @@ def _run_lane(
         in_lane = done + tl.arange(0, COLUMNS)
         key_position = in_lane // _SEGMENT * _ROUND + lane * _SEGMENT + in_lane % _SEGMENT
         stored = (key_position >= begin) & (key_position < end)
-        place = slots(table, key_position, block_size, stored)[:, None] * slot_stride + at
+        # One load finds either a block or a slot.
+        turned = key_position >= turn
+        entry = tl.where(turned, detour_slots + (key_position - turn), table + key_position // block_size)
+        slot = tl.load(entry, stored, 0).to(tl.int64)
+        place = tl.where(turned, slot, slot * block_size + key_position % block_size)[:, None] * slot_stride + at
         inside = stored[:, None] & (at < head_dim)
         key, value = tl.load(keys + place, inside, 0.0), tl.load(values + place, inside, 0.0)
         scores = add_product(tl.zeros((ROWS, COLUMNS), tl.float32), query, tl.trans(key)) * scale
@@ -124,6 +150,12 @@ def _run_lane(
         weight = weight * fade + tl.sum(shares, 1)
         top = new_top
     return total, top, weight
+
+
+@triton.jit
+def _lane_bit(position: tl.tensor) -> tl.tensor:
+    tl.static_assert(_LANES <= 32)
+    return tl.full(position.shape, 1, tl.int32) << position // _SEGMENT % _LANES
 
 
 @triton.jit

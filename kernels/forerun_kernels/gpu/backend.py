@@ -28,6 +28,7 @@ class TritonKernels:
     linear = staticmethod(products.linear)
     rotate = staticmethod(rowwise.rotate)
     store = staticmethod(cache.store)
+    move = staticmethod(cache.move)
     attend = staticmethod(attention.attend)
     glu = staticmethod(activations.glu)
     mix_experts = staticmethod(experts.mix_experts)

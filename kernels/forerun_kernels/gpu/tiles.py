@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from forerun_kernels.protocol import MAX_MOVES
+
 Format = torch.dtype | int | Literal["e4m3", "e2m1"]
 """How a weight is stored: as a dtype, as integer codes of this many bits, or as minifloats."""
 
@@ -63,6 +65,7 @@ ATTENTION: Mapping[tuple[torch.dtype, int], Tile] = MappingProxyType(
         (torch.float32, 512): Tile(rows=16, columns=16, depth=512, warps=8),
     }
 )
+MOVE = Tile(rows=MAX_MOVES, columns=32)
 ATTENTION_JOIN = Tile(rows=32, columns=128)  # rows are lanes
 SEGMENT = 256  # keys; segment s of a context belongs to lane s % ATTENTION_JOIN.rows
 ATTENTION_PROGRAMS = 4096  # lanes get programs of their own until there are about this many

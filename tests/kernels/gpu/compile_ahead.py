@@ -53,6 +53,7 @@ def call_everything(rows, width, new):
         paged = cache.new_cache((1, rows, heads, head_dim), dtype, HOST)
         x = new(rows, heads * head_dim)
         cache.store(x, x, paged, places)
+        cache.move(paged, index, index)
         attention.attend(x, paged, places, x, window=rows % 64, sinks=torch.ones(heads) if widest == 64 else None)
     runs = Runs(ints([[0, 1, -1]] * (rows + 1))[1:], ints([[-1, -1]] * (rows + 1))[1:])
     for tile in DELTA_RULES:

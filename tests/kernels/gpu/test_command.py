@@ -26,6 +26,7 @@ def test_every_check_passes_under_the_interpreter_and_every_column_is_timed(run_
     assert done.returncode == 0, done.stdout + done.stderr
     assert " passed" in done.stdout
     assert "| a prompt of 3 |" in done.stdout
+    assert "| 3 rows, context 2 |" in done.stdout
     assert "failed" not in done.stdout, done.stderr
 
 

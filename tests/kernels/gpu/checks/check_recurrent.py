@@ -1,8 +1,11 @@
+import random
+
 import pytest
 import torch
 
 from forerun_kernels.protocol import DeltaInputs, Runs
 from test_support.kernels import blank, ints, same_bits, stayed_inside, strided
+from test_support.tree_kernels import leaves_of, random_parents
 
 SLOTS = 7
 
@@ -73,6 +76,25 @@ def test_runs_equal_the_reference_and_ignore_the_batch_and_cuts(kernels, referen
     rest = layer.run(kernels, states, runs_of(rows - 5, [[0, rows - 5, 2]], {rows - 6: (2, -1)}), slice(5, None))
     assert same_bits(rest, whole[5:])
     assert same_bits(states[2], states[3])
+
+
+@pytest.mark.parametrize(("kind", "shape", "large"), [CASES[0], (DeltaRule, (1, 1, 12, 5), False), *CASES[5:]])
+def test_a_node_has_the_bits_of_its_path_and_a_path_alone_advances_the_state(kernels, on_gpu, kind, shape, large):
+    """The known row saves over the state that it started from, which the windows of a later tile of rows reach."""
+    if large and not on_gpu:
+        pytest.skip("too large for the interpreter")
+    parents = random_parents(random.Random(0), 1, 60) if large else [0, 1, 1, 2, 4, 3, 6, 0, 8]
+    rows = 1 + len(parents)
+    layer, skips = kind(rows, *shape), [0, *(row - parent for row, parent in enumerate(parents))]
+    known = layer.states.clone()
+    out = layer.run(kernels, known, runs_of(rows, [[0, rows, 1]], {0: (-1, 1)})._replace(skips=ints(skips)))
+    for path in leaves_of(parents, 1):
+        plain, replayed = layer.states.clone(), known.clone()
+        runs = runs_of(1 + len(path), [[0, 1 + len(path), 1]], {len(path): (1, -1)})
+        assert same_bits(layer.run(kernels, plain, runs, [0, *path]), out[[0, *path]])
+        alone = ints([skip if row in path else -1 for row, skip in enumerate(skips)])
+        layer.run(kernels, replayed, runs_of(rows, [[1, rows - 1, 1]], {path[-1]: (1, -1)})._replace(skips=alone))
+        assert same_bits(replayed, plain)
 
 
 def test_the_delta_rule_advances_its_states_to_the_same_bits_without_an_output(kernels):
