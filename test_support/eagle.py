@@ -11,8 +11,13 @@ TAPS = "eagle_aux_hidden_state_layer_ids"
 HEADS, KV_HEADS, HEAD_DIM, INTERMEDIATE, THETA, EPS = 4, 2, 24, 96, 500.0, 1e-5
 
 
-def write_tiny_head(folder, target, layout="original", *, draft_vocab=200, embedding=False, family="llama", **keys):
-    """A head for the checkpoint in `target`. `layout` is original or speculators; `keys` go into config.json."""
+def write_tiny_head(
+    folder, target, layout="original", *, draft_vocab=200, embedding=False, family="llama", layer_keys=None, **keys
+):
+    """A head for the checkpoint in `target`. `layout` is original or speculators.
+
+    `layer_keys` go into config.json's part on the layer, and `keys` into its top.
+    """
     folder, sizes = Path(folder), json.loads((Path(target) / "config.json").read_text())
     layer = {
         "model_type": family,
@@ -26,6 +31,7 @@ def write_tiny_head(folder, target, layout="original", *, draft_vocab=200, embed
         "rope_theta": THETA,
         "rms_norm_eps": EPS,
         "max_position_embeddings": 16,  # published heads name fewer positions than they are used for
+        **(layer_keys or {}),
     }
     if layout == "original":
         config = {"architectures": ["LlamaForCausalLMEagle3"], **layer}
@@ -68,7 +74,7 @@ def _shapes(config, layer, name, embedding):
         shapes["embed_tokens"] = layer["vocab_size"], hidden
     if layer["model_type"] == "qwen3":
         shapes |= {f"{name}.self_attn.{kind}_norm": (HEAD_DIM,) for kind in "qk"}
-    if config.get("norm_before_fc"):
+    if "norm_before_fc" in (*config, *config.get("eagle_config", ())):
         shapes["input_norm"] = (taps * hidden,)
     if config.get("fc_norm"):
         shapes |= {f"fc_norm.{index}": (hidden,) for index in range(taps)}
@@ -78,12 +84,13 @@ def _shapes(config, layer, name, embedding):
 class PlainHead:
     """Recomputes everything for each guess, from the hidden states of `target`, a model of transformers."""
 
-    def __init__(self, folder, target, taps):
+    def __init__(self, folder, target, taps, window=None, turned=HEAD_DIM):
         self._config = json.loads((folder / "config.json").read_text())
         stored = load_file(folder / "model.safetensors")
         self._tensors = {name.replace("midlayer.", "").replace("layers.0.", ""): each for name, each in stored.items()}
         self._tensors.setdefault("embed_tokens.weight", target.get_input_embeddings().weight.detach())
-        self._target, self._taps = target, taps
+        self._tensors.setdefault("lm_head.weight", target.lm_head.weight.detach())
+        self._target, self._taps, self._window, self._turned = target, taps, window, turned
         self.target_ids = torch.arange(self._config["draft_vocab_size"]) + stored.get("d2t", 0)
 
     @torch.no_grad()
@@ -94,7 +101,9 @@ class PlainHead:
         if self._config.get("fc_norm"):
             tapped = [self._norm(f"fc_norm.{index}", each) for index, each in enumerate(tapped)]
         tapped = torch.cat(tapped, 1)
-        states = self._linear("fc", self._norm("input_norm", tapped) if self._config.get("norm_before_fc") else tapped)
+        states = self._linear(
+            "fc", self._norm("input_norm", tapped) if "input_norm.weight" in self._tensors else tapped
+        )
         following = [(stale or {}).get(at, token) for at, token in enumerate([*tokens, *draft])][1:]
         while len(states) <= len(following):
             output = self._layer(torch.tensor(following[: len(states)]), states)[-1:]
@@ -104,8 +113,10 @@ class PlainHead:
     def _layer(self, tokens, states):
         normed = self._norm("hidden_norm", states)
         joined = torch.cat([self._norm("input_layernorm", self._tensors["embed_tokens.weight"][tokens]), normed], 1)
+        ages = torch.arange(len(tokens))[:, None] - torch.arange(len(tokens))
+        seen = (ages >= 0) & (ages < (self._window or len(tokens)))
         attended = functional.scaled_dot_product_attention(
-            *(self._heads(kind, joined)[None] for kind in "qkv"), is_causal=True, enable_gqa=True
+            *(self._heads(kind, joined)[None] for kind in "qkv"), seen, enable_gqa=True
         )
         stream = normed if self._config.get("norm_before_residual") else states
         stream = stream + self._linear("self_attn.o_proj", attended[0].transpose(0, 1).flatten(1))
@@ -119,9 +130,10 @@ class PlainHead:
             x = self._norm(f"self_attn.{kind}_norm", x)
         if kind == "v":
             return x
-        angles = torch.arange(len(joined))[:, None] * THETA ** (-torch.arange(0, HEAD_DIM, 2) / HEAD_DIM)
-        turned = torch.complex(*x.chunk(2, -1)) * torch.exp(1j * angles)
-        return torch.cat([turned.real, turned.imag], -1)
+        width = self._turned
+        angles = torch.arange(len(joined))[:, None] * THETA ** (-torch.arange(0, width, 2) / width)
+        turned = torch.complex(*x[..., :width].chunk(2, -1)) * torch.exp(1j * angles)
+        return torch.cat([turned.real, turned.imag, x[..., width:]], -1)
 
     def _linear(self, name, x):
         return x @ self._tensors[f"{name}.weight"].T

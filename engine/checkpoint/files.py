@@ -16,6 +16,7 @@ from engine.saved import read_json_object
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+PICKLED_WEIGHTS = "pytorch_model.bin"
 
 
 @dataclass(frozen=True)
@@ -71,10 +72,14 @@ class ModelFiles:
 
 
 def fetch_weights(spec: ModelSpec, download_dir: str | None) -> list[Path]:
-    """The model's safetensors files, downloaded if need be."""
+    """The model's safetensors files, or else the pickle that it may have, downloaded if need be."""
     files = ModelFiles(spec.source, spec.revision, download_dir)
-    paths = []
-    for name in _weight_files(files):
+    names, paths = _weight_files(files), []
+    if spec.may_be_pickled and names == [WEIGHTS]:
+        if (path := files.find(WEIGHTS) or files.find(PICKLED_WEIGHTS)) is None:
+            raise files.missing(f"{WEIGHTS} or {PICKLED_WEIGHTS}")
+        return [path]
+    for name in names:
         path = files.find(name)
         if path is None:
             raise files.missing(f"{name} (pickled weights such as pytorch_model.bin are never loaded)")

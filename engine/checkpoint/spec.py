@@ -67,6 +67,7 @@ class ModelSpec:
     logit_scale: float = 1.0
     logit_cap: float = 0.0  # logits become cap * tanh(logit / cap), unless it is 0
     quantization: Quantization | None = None  # if set, the weights are never rounded again
+    may_be_pickled: bool = False  # only a head may, since many are published in no other form
 
     @property
     def mixers(self) -> list[Attention | GatedDeltaNet]:

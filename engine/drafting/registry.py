@@ -41,6 +41,7 @@ PROPOSERS = (
     Entry("model:ModelLoader", ("draft_model",), loads=Loads.CHECKPOINT),
     Entry("self_draft:SelfLoader", ("self",), loads=Loads.TARGET),
     Entry("eagle.loader:EagleLoader", ("eagle3",), loads=Loads.CHECKPOINT),
+    Entry("dflash.loader:DFlashLoader", ("dflash",), loads=Loads.CHECKPOINT),
 )
 
 METHODS = ("auto", "none", *dict.fromkeys(method for entry in PROPOSERS for method in entry.methods))

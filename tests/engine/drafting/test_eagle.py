@@ -1,17 +1,22 @@
 """Every guess of a head in a running engine has the logits that a plain implementation gives for its context."""
 
 import gc
+import random
 import weakref
 from typing import NamedTuple
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from engine.config import Config, SpeculativeConfig
-from engine.drafting.proposers.eagle import proposer as eagle
-from engine.drafting.proposers.eagle.head import ABSENT, EagleHead
-from engine.drafting.proposers.model import choose
+from engine.drafting.interface import Question
+from engine.drafting.proposers import head as head_proposer
+from engine.drafting.proposers.eagle.head import EagleHead
+from engine.drafting.proposers.head import HeadProposer
+from engine.drafting.proposers.head_tensors import ABSENT
+from engine.drafting.proposers.ranking import sample_guesses
 from engine.grammar.spec import from_choice
 from engine.local import LocalEngine
 from engine.resolve import resolve
@@ -19,6 +24,7 @@ from engine.worker.startup import start_worker
 from test_support.eagle import TAPS, PlainHead, write_tiny_head
 from test_support.engine import Answer, accepted, drafted
 from test_support.models import write_tiny_model
+from test_support.sameness import no_errors_logged
 
 PROMPT = list(range(40, 70))
 USUAL_TAPS = (2, 4, 5)  # of eight layers
@@ -27,7 +33,7 @@ USUAL_TAPS = (2, 4, 5)  # of eight layers
 class Guessed(NamedTuple):
     request: str
     tokens: list
-    draft: list
+    draft: tuple
     logits: torch.Tensor
 
 
@@ -54,14 +60,21 @@ def plain(head, stock):
 
 @pytest.fixture
 def guesses(monkeypatch):
-    def recorded(kernels, logits, contexts):
-        for context, row in zip(contexts, logits, strict=True):
-            made.append(Guessed(context.request.id, [*context.tokens], [*context.draft], row.clone()))
-        return choose(kernels, logits, contexts)
+    def guess(proposer, questions):
+        asked.update((id(question.row), question) for question in questions)
+        return real_guess(proposer, questions)
 
-    made = []
-    monkeypatch.setattr(eagle, "choose", recorded)
-    return made
+    def recorded(kernels, logits, rows):
+        for row, each in zip(rows, logits, strict=True):
+            context, path, _ = asked[id(row)]
+            made.append(Guessed(context.request.id, [*context.tokens], path, each.clone()))
+        return sample_guesses(kernels, logits, rows)
+
+    made, asked, real_guess = [], {}, HeadProposer.guess
+    monkeypatch.setattr(HeadProposer, "guess", guess)
+    monkeypatch.setattr(head_proposer, "sample_guesses", recorded)
+    with no_errors_logged():
+        yield made
 
 
 def start(target, head, speculative=None, **settings):
@@ -84,6 +97,7 @@ def check(guesses, plain, stale=None):
         ("original", {}, USUAL_TAPS),
         ("original", {"architectures": ["LlamaForCausalLM"], "embedding": True}, USUAL_TAPS),
         ("original", {"eagle_config": {TAPS: [0, 3, 6]}}, (1, 4, 7)),
+        ("original", {"eagle_config": {"norm_before_fc": True}}, USUAL_TAPS),
         ("speculators", {"norm_before_residual": True, "embedding": True}, USUAL_TAPS),
         ("speculators", {TAPS: [0, 7], "norm_before_fc": True, "family": "qwen3"}, (0, 7)),
         ("speculators", {"fc_norm": True, "norm_output": True}, USUAL_TAPS),
@@ -96,10 +110,54 @@ def test_each_published_form_gives_the_plain_logits(rig, target, stock, guesses,
     check(guesses, PlainHead(head, stock, taps))
 
 
-def test_a_head_with_the_whole_vocabulary_needs_no_map(rig, target, stock, guesses, tmp_path):
+@pytest.mark.parametrize(
+    ("keys", "meaning"),
+    [
+        ({"layer_types": ["sliding_attention"], "sliding_window": 20, "use_sliding_window": True}, {"window": 20}),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5, "mrope_section": [2, 2, 2]}}, {"turned": 12}),
+    ],
+)
+def test_a_llama_layer_of_speculators_may_slide_or_turn_in_part(rig, target, stock, guesses, tmp_path, keys, meaning):
+    head = write_tiny_head(tmp_path, target, "speculators", layer_keys=keys)
+    start(target, head).run([rig.request(PROMPT, max_tokens=5, ignore_eos=True)])
+    check(guesses, PlainHead(head, stock, USUAL_TAPS, **meaning))
+
+
+@pytest.mark.parametrize("own_head", [True, False])
+def test_the_whole_vocabulary_needs_no_map_nor_an_output_head(rig, target, stock, guesses, tmp_path, own_head):
     head = write_tiny_head(tmp_path, target, draft_vocab=stock.config.vocab_size)
+    tensors = {name: each.clone() for name, each in load_file(head / "model.safetensors").items()}
+    save_file(
+        {name: tensors[name] for name in tensors if own_head or "lm_head" not in name}, head / "model.safetensors"
+    )
     start(target, head).run([rig.request(PROMPT, max_tokens=3, ignore_eos=True)])
     check(guesses, PlainHead(head, stock, USUAL_TAPS))
+
+
+def test_a_pickled_head_gives_the_same_logits(rig, target, head, plain, guesses, tmp_path):
+    (tmp_path / "config.json").write_text((head / "config.json").read_text())
+    torch.save(load_file(head / "model.safetensors"), tmp_path / "pytorch_model.bin")
+    start(target, tmp_path).run([rig.request(PROMPT, max_tokens=3, ignore_eos=True)])
+    check(guesses, plain)
+
+
+def test_nodes_along_random_paths_see_their_ancestors_and_no_other(rig, target, head, plain, guesses, monkeypatch):
+    def with_strays(proposer, questions):
+        asked = []
+        for question in questions:
+            paths = {tuple(rng.choices((5, 6, 7), k=rng.randint(1, 4))) for _ in range(0 if question.path else 4)}
+            asked += [question, *(Question(question.context, path, question.row._replace()) for path in sorted(paths))]
+        answers = dict(zip(map(id, asked), guess(proposer, asked), strict=True))
+        return [answers[id(question)] for question in questions]
+
+    rng, guess = random.Random(0), HeadProposer.guess
+    monkeypatch.setattr(HeadProposer, "guess", with_strays)
+    bias = tuple((token, 100.0) for token in plain.target_ids[50:53].tolist())  # so that any branch may be accepted
+    requests = [rig.request(PROMPT[id:], str(id), temperature=2.0, logit_bias=bias, max_tokens=9) for id in range(2)]
+    outputs = start(target, head, {"tree_rows": 12, "num_speculative_tokens": 4}).run(requests)
+    assert sum(len(guess.draft) > 2 and set(guess.draft) <= {5, 6, 7} for guess in guesses) > 5
+    assert any(output.accepted > 1 and output.draft_rows > 4 for each in outputs.values() for output in each)
+    check(guesses, plain)
 
 
 @pytest.mark.parametrize("budget", [7, 2048])
@@ -188,12 +246,12 @@ def test_a_head_that_fails_costs_only_the_drafts(rig, monkeypatch, caplog):
 
 
 def test_nothing_is_kept_of_a_request_that_has_ended(rig, monkeypatch):
-    def watched(kernels, logits, contexts):
-        seen.extend(map(weakref.ref, contexts))
-        return choose(kernels, logits, contexts)
+    def watched(proposer, questions):
+        seen.extend(weakref.ref(question.context) for question in questions)
+        return guess(proposer, questions)
 
-    seen, engine = [], rig.engine(model="eagle")
-    monkeypatch.setattr(eagle, "choose", watched)
+    seen, guess, engine = [], HeadProposer.guess, rig.engine(model="eagle")
+    monkeypatch.setattr(HeadProposer, "guess", watched)
     engine.run([rig.request(PROMPT, ignore_eos=True)])
     gc.collect()
     assert {reference() for reference in seen} == {None}

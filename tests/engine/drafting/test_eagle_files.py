@@ -1,5 +1,7 @@
 """A head that cannot draft for the target is refused with a sentence."""
 
+from fractions import Fraction
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -14,12 +16,10 @@ from engine.resolve import resolve
 from test_support.eagle import TAPS, write_tiny_head
 
 
-def load(rig, head, embedding=None, **settings):
+def load(rig, head, target=None, **settings):
     speculation = SpeculativeConfig(model=str(head), quantization="none")
     plan = resolve(Config(str(rig.folder), speculative_config=speculation, **settings))
-    return load_eagle_weights(
-        eagle_spec(plan.draft), plan.target, plan.config, rig.kernels, embedding or rig.weights.embedding
-    )
+    return load_eagle_weights(eagle_spec(plan.draft), plan, rig.kernels, target or rig.weights)
 
 
 @pytest.fixture
@@ -30,15 +30,15 @@ def head(rig, tmp_path):
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
-        ({}, r"reads the layers \[2, 1, -1\], but .* has 2 layers"),
-        ({"eagle_config": {TAPS: [0, 1]}}, r"reads the layers \[0, 1\]"),
+        ({}, r"reads the inputs of the layers \[2, 1, -1\], but .* has 2 layers"),
+        ({"eagle_config": {TAPS: [0, 1]}}, r"reads the outputs of the layers \[0, 1\]"),
         ({"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state"),
         ({"eagle_config": [1]}, "must be JSON objects"),
         ({"hidden_size": 128}, "for a model with hidden_size 128 and vocab_size 544"),
         ({"vocab_size": 600}, "vocab_size 600, but .* has 64 and 544"),
         ({"num_hidden_layers": 2}, "has 2 layers, and only one"),
-        ({"draft_vocab_size": 545}, "draft_vocab_size .* must be 1 to 544"),
-        ({"speculators_model_type": "medusa"}, "'medusa', and only eagle3"),
+        ({"draft_vocab_size": 545, TAPS: [0, 1]}, "draft_vocab_size .* from 1 to 544"),
+        ({"speculators_model_type": "medusa"}, "'medusa'; only eagle3"),
     ],
 )
 def test_a_configuration_that_does_not_fit(rig, tmp_path, keys, cause):
@@ -46,23 +46,36 @@ def test_a_configuration_that_does_not_fit(rig, tmp_path, keys, cause):
         load(rig, write_tiny_head(tmp_path, rig.folder, **keys))
 
 
-def test_a_pickled_head(rig, head):
-    (head / "model.safetensors").rename(head / "pytorch_model.bin")
-    with pytest.raises(StartupError, match=r"pickled weights such as pytorch_model\.bin are never loaded"):
+@pytest.mark.parametrize(
+    ("write", "cause"),
+    [
+        (lambda path: None, r"has no model\.safetensors or pytorch_model\.bin"),
+        (lambda path: torch.save({"fc.weight": Fraction(1, 3)}, path), "holds more than tensors"),
+        (lambda path: torch.save([torch.ones(1)], path), "must map names to tensors"),
+        (lambda path: torch.save({"fc.weight": torch.ones(2, 2)}, path), r"has the shape \[2, 2\]"),
+        (lambda path: torch.save({}, path), r"lack the tensor fc\.weight"),
+        (lambda path: path.write_bytes(b"PK\x03\x04" + bytes(40)), "truncated or damaged"),
+        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "Git LFS pointer"),
+    ],
+)
+def test_a_pickle_that_is_no_head(rig, head, write, cause):
+    (head / "model.safetensors").unlink()
+    write(head / "pytorch_model.bin")
+    with pytest.raises(StartupError, match=cause):
         load(rig, head)
 
 
-@pytest.mark.parametrize("d2t", [None, torch.zeros(7), torch.full([200], 345), torch.full([200], -1)])
+@pytest.mark.parametrize("d2t", [None, torch.zeros(7).long(), torch.full([200], 345), torch.full([200], -1)])
 def test_a_map_of_tokens_that_is_missing_or_leaves_the_vocabulary(rig, head, d2t):
     tensors = load_file(head / "model.safetensors") | {"d2t": d2t}
     save_file({name: each.clone() for name, each in tensors.items() if each is not None}, head / "model.safetensors")
-    with pytest.raises(StartupError, match="needs a tensor d2t that maps its 200 tokens to ids below 544"):
+    with pytest.raises(StartupError, match=r"lack the tensor d2t|d2t of .* (has the shape|must map its 200 tokens)"):
         load(rig, head)
 
 
 def test_the_targets_embedding_is_shared_unless_a_rank_has_only_part_of_it(rig, head):
     assert load(rig, head).embedding is rig.weights.embedding
-    part = load_weights(rig.plan.target, rig.plan.config, rig.kernels, shard=Shard(0, 2)).embedding
+    part = load_weights(rig.plan.target, rig.plan.config, rig.kernels, shard=Shard(0, 2))
     rows = torch.empty(2, 544, 64)
     for table, out in zip((rig.weights.embedding, load(rig, head, part).embedding), rows, strict=True):
         rig.kernels.embed(table, torch.arange(544, dtype=torch.int32), out)
@@ -71,4 +84,4 @@ def test_the_targets_embedding_is_shared_unless_a_rank_has_only_part_of_it(rig, 
 
 def test_dummy_weights_need_no_file(rig, head):
     (head / "model.safetensors").unlink()
-    assert load(rig, head, load_format="dummy").head.outputs == 200
+    assert load(rig, head, load_format="dummy").head.matrix.outputs == 200

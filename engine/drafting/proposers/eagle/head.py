@@ -16,10 +16,7 @@ from engine.model.cache import KVCache
 from engine.model.inputs import Span, cut_into_passes
 from engine.model.padding import new_inputs
 from engine.model.rotary import rotary_table
-from forerun_kernels.protocol import Kernels, Matrix, Rows
-
-ABSENT = -1e4
-"""The logit of a token outside the draft vocabulary. It is finite, since a grammar may allow no other."""
+from forerun_kernels.protocol import Activation, Kernels, Matrix, Rows
 
 
 class Activations(NamedTuple):
@@ -53,7 +50,7 @@ class EagleHead:
         assert rope
         self._cos_sin = rotary_table(rope.frequencies, max_len, rope.scale).to(kernels.device)
         self._inputs = new_inputs(kernels, max_rows, max_len, cache.block_size, cache.blocks)
-        queries, keys, inner = weights.query.outputs, weights.key.outputs, spec.intermediate
+        queries, keys, inner = weights.query.outputs, weights.key.outputs, spec.feed_forward.width
         widths = layer.hidden, layer.hidden, queries + 2 * keys, queries, 2 * inner, inner
         self._activations = Activations(*(self._cos_sin.new_empty(max_rows, width) for width in widths))
         self._tapped = self._cos_sin.new_empty(max_rows, weights.fuse.inputs)
@@ -103,18 +100,18 @@ class EagleHead:
         kernels.rms_norm(stream, weights.mlp_norm, layer.rms_eps, x.normed)
         kernels.linear(x.normed, weights.gate_up, x.gate_up)
         gate, up = x.gate_up.chunk(2, dim=1)
-        kernels.glu(gate, up, x.gated)
+        kernels.glu(gate, up, x.gated, Activation(*self._spec.feed_forward.activation))
         kernels.linear(x.gated, weights.down, stream, add=True)
         return self._final_norm(stream) if self._spec.norm_output else stream.clone()
 
     def logits(self, states: Tensor) -> Tensor:
         """[rows, the target's vocab], by the target's token ids, for what `advance` gave. Valid until the next call."""
-        count = len(states)
+        count, head = len(states), self._weights.head
         own = states.new_empty(count, self._spec.draft_vocab)
-        self._kernels.linear(states if self._spec.norm_output else self._final_norm(states), self._weights.head, own)
+        self._kernels.linear(states if self._spec.norm_output else self._final_norm(states), head.matrix, own)
         if len(self._logits) < count:
-            self._logits = own.new_full((count, self._layer.vocab), ABSENT)
-        return self._logits[:count].scatter_(1, self._weights.target_ids.expand(count, -1), own)
+            self._logits = head.new_logits(count, self._layer.vocab, own.device)
+        return head.spread(own, self._logits)
 
     def _normed(self, tapped: Tensor) -> Tensor:
         if not (norms := self._weights.tap_norms):

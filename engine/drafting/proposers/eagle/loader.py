@@ -6,7 +6,6 @@ from engine.drafting.proposers.eagle.head import EagleHead
 from engine.drafting.proposers.eagle.spec import EagleSpec, is_head, read_eagle
 from engine.drafting.proposers.eagle.weights import load_eagle_weights
 from engine.drafting.proposers.head import HeadProposer
-from engine.errors import StartupError
 from engine.model.cache import KVCache
 from engine.model.decoder import PASS_ROWS, Decoder
 from engine.model.weights import Weights
@@ -21,14 +20,12 @@ class EagleLoader:
         return is_head(files)
 
     def read(self, plan: Plan, files: ModelFiles) -> DraftSpec:
-        options = dict(vars(read_eagle(files, plan.target)))
-        if plan.config.speculative_config.draft_tensor_parallel_size not in (None, 1):
-            raise StartupError("An EAGLE-3 head runs on one rank; drop draft_tensor_parallel_size.")
+        options = dict(vars(read_eagle(files, plan)))
         return DraftSpec("eagle3", 1, options.pop("layer"), options.pop("taps"), options)
 
     def load(self, plan: Plan, draft: DraftSpec, rank: Rank, target: Weights, spare_bytes: int | None) -> LoadedDraft:
         spec, config, kernels, max_len = eagle_spec(draft), plan.config, rank.kernels, plan.draft_max_len
-        weights = load_eagle_weights(spec, plan.target, config, kernels, target.embedding)
+        weights = load_eagle_weights(spec, plan, kernels, target)
 
         def start(rank: Rank, decoder: Decoder) -> HeadProposer:
             cache = KVCache(spec.layer, kernels, decoder.cache.blocks, decoder.cache.block_size)
