@@ -69,6 +69,12 @@ def model_spec(
     files: ModelFiles, settings: Settings, dtype: str, max_model_len: int | None = None, quantization: str | None = None
 ) -> ModelSpec:
     """The last three are the flags' values."""
+    return _family(files.source, settings).read(model_config(files, settings, dtype, max_model_len, quantization))
+
+
+def model_config(
+    files: ModelFiles, settings: Settings, dtype: str, max_model_len: int | None = None, quantization: str | None = None
+) -> ModelConfig:
     source, ropes = files.source, settings["rope_parameters"]
     family = _family(source, settings)
     values = _with_defaults(source, settings, family) | {
@@ -76,7 +82,7 @@ def model_spec(
     }
     dtype = _dtype(source, settings["dtype"] if dtype == "auto" else dtype)
     stored = parse_quantization(settings, quantization)
-    return family.read(ModelConfig(source, files.revision, dtype, stored, max_model_len, values, ropes))
+    return ModelConfig(source, files.revision, dtype, stored, max_model_len, values, ropes)
 
 
 def check_embedding(spec: ModelSpec, vocabulary: Mapping[str, int]) -> None:

@@ -74,7 +74,7 @@ def fetch_weights(spec: ModelSpec, download_dir: str | None) -> list[Path]:
     """The model's safetensors files, downloaded if need be."""
     files = ModelFiles(spec.source, spec.revision, download_dir)
     paths = []
-    for name in _weight_files(files):
+    for name in _weight_files(files, spec.prefix):
         path = files.find(name)
         if path is None:
             raise files.missing(f"{name} (pickled weights such as pytorch_model.bin are never loaded)")
@@ -91,7 +91,8 @@ def _cache(download_dir: str | None) -> Path | None:
     return Path(download_dir).expanduser() if download_dir else None
 
 
-def _weight_files(files: ModelFiles) -> list[str]:
+def _weight_files(files: ModelFiles, prefix: str) -> list[str]:
+    """Those with tensors of that prefix, which may follow a longer one, as beside a vision tower."""
     whole, _ = files.look_on_disk(WEIGHTS)
     index = None if whole else files.read_json(WEIGHTS_INDEX)
     if index is None:
@@ -99,7 +100,7 @@ def _weight_files(files: ModelFiles) -> list[str]:
     shards = index.get("weight_map")
     if not isinstance(shards, dict) or not all(_is_shard(name) for name in shards.values()):
         raise StartupError(f"{WEIGHTS_INDEX} of {files.source} must map tensors to safetensors files beside it.")
-    return sorted(set(shards.values()))
+    return sorted({file for name, file in shards.items() if f".{prefix}" in f".{name}"})
 
 
 def _is_shard(name: object) -> bool:

@@ -158,3 +158,19 @@ class Layer:
     feed_forward: Sublayer
     embedding: Sublayer | None = None
     multiplier: str | None = None  # a tensor of one number, by which the stream is multiplied at the end
+
+
+@dataclass(frozen=True)
+class MtpHead:
+    """A layer for multi-token prediction, between the model's own embedding and output head.
+
+    Its input is `join` of the next token's normed embedding and the normed state, side by side in that order.
+    """
+
+    prefix: str  # of all its tensors' names
+    declared: bool  # by config.json, which fine-tunes keep although they drop the tensors
+    token_norm: Norm
+    state_norm: Norm
+    join: Projection
+    layer: Layer
+    norm: Norm

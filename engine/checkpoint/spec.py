@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Literal, cast
 
-from engine.checkpoint.layers import Attention, Experts, GatedDeltaNet, Layer, Norm
+from engine.checkpoint.layers import Attention, Experts, GatedDeltaNet, Layer, MtpHead, Norm
 
 DType = Literal["bfloat16", "float16", "float32"]
 
@@ -67,6 +67,8 @@ class ModelSpec:
     logit_scale: float = 1.0
     logit_cap: float = 0.0  # logits become cap * tanh(logit / cap), unless it is 0
     quantization: Quantization | None = None  # if set, the weights are never rounded again
+    mtp: MtpHead | None = None  # what the family publishes; the tensors may be missing
+    prefix: str = ""  # of its tensors' names, if it is only a part of its checkpoint
 
     @property
     def mixers(self) -> list[Attention | GatedDeltaNet]:

@@ -131,7 +131,8 @@ class DummyCheckpoint:
 
 def _of_text_model(name: str) -> str:
     """Beside a vision tower, the text model's tensors have one of two longer names."""
-    return name.removeprefix("language_model.").replace("model.language_model.", "model.", 1)
+    name = name.removeprefix("language_model.").replace("model.language_model.", "model.", 1)
+    return name.removeprefix("model.") if name.startswith("model.mtp.") else name
 
 
 def _header(path: Path) -> dict[str, _Entry]:

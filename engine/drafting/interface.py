@@ -160,8 +160,11 @@ class DraftLoader(Protocol):
 
     def claims(self, files: ModelFiles) -> bool: ...
 
-    def read(self, plan: Plan, files: ModelFiles) -> DraftSpec:
-        """Before anything is deployed, and without the weights. Raises `StartupError` if it cannot draft."""
+    def read(self, plan: Plan, files: ModelFiles) -> DraftSpec | None:
+        """Before anything is deployed or loaded. Raises `StartupError` if it cannot draft.
+
+        None leaves it to the next loader, where only `auto` has asked for this one.
+        """
 
     def load(self, plan: Plan, draft: DraftSpec, rank: Rank, target: Weights, spare_bytes: int | None) -> LoadedDraft:
         """On each of its ranks. `spare_bytes` would otherwise lie idle; it is None where the KV cache takes all."""

@@ -1,4 +1,4 @@
-"""Checks the settings of speculation, and finds the draft model that they mean. No weights are read."""
+"""Checks the settings of speculation, and finds the draft model that they mean. No weights are loaded."""
 
 import logging
 
@@ -20,7 +20,7 @@ def check_speculation(speculation: SpeculativeConfig) -> None:
     loads = {entry.loads for entry in entries} - {Loads.NOTHING}
     if loads == {Loads.CHECKPOINT} and model is None:
         raise StartupError(f"The speculative method {method} needs a model to draft with; set `model`.")
-    if Loads.CHECKPOINT not in loads and model is not None:
+    if loads.isdisjoint((Loads.CHECKPOINT, Loads.EITHER)) and model is not None:
         raise StartupError(f"The speculative method {method} uses no draft model, yet `model` is {model!r}.")
     if speculation.quantization in ("int8", "int4") and not loads:
         raise StartupError(
@@ -46,18 +46,21 @@ def plan_draft(plan: Plan) -> DraftSpec | None:
     files = ModelFiles.locate(speculation.model, None, config.download_dir) if speculation.model else None
     allowed = turned_on(speculation.method)
     for entry in reversed(PROPOSERS if files else allowed):
-        if entry.loads is not (Loads.CHECKPOINT if files else Loads.TARGET):
+        if entry.loads not in (Loads.CHECKPOINT if files else Loads.TARGET, Loads.EITHER):
             continue
         loader: DraftLoader = entry.load()()
-        source = files or ModelFiles(plan.target.source, plan.target.revision, config.download_dir)
-        if not loader.claims(source):
+        # A model with a head is a draft model too, so there only the method tells which is meant.
+        named = entry.loads is Loads.EITHER and speculation.method in entry.methods
+        if files and not named and not loader.claims(files):
             continue
         if entry not in allowed:
             raise StartupError(
                 f"The speculative method is {speculation.method}, but {speculation.model} is {loader.noun}; "
                 f"use {entry.methods[0]}."
             )
-        return loader.read(plan, source)
+        source = files or ModelFiles(plan.target.source, plan.target.revision, config.download_dir)
+        if draft := loader.read(plan, source):
+            return draft
     if asked not in (None, ranks):
         logger.info("draft_tensor_parallel_size changes nothing without a draft model.")
     return None

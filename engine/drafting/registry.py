@@ -19,6 +19,7 @@ class Loads(Enum):
     NOTHING = auto()  # it makes a `Proposer` from the plan and the vocabulary
     TARGET = auto()  # it is a `DraftLoader` whose weights come from the target
     CHECKPOINT = auto()  # it is a `DraftLoader` of the checkpoint that `model` names
+    EITHER = auto()  # it is a `DraftLoader` of a part of the target's checkpoint, unless `model` names another
 
 
 class Entry(NamedTuple):
@@ -40,6 +41,7 @@ PROPOSERS = (
     Entry("recycling:create", ("recycling",), "recycling"),
     Entry("model:ModelLoader", ("draft_model",), loads=Loads.CHECKPOINT),
     Entry("self_draft:SelfLoader", ("self",), loads=Loads.TARGET),
+    Entry("mtp.loader:MtpLoader", ("mtp",), loads=Loads.EITHER),
     Entry("eagle.loader:EagleLoader", ("eagle3",), loads=Loads.CHECKPOINT),
 )
 

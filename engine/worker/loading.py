@@ -82,8 +82,7 @@ def _share_machine(plan: Plan, rank: Rank) -> Loaded:
     # The KV cache comes first: the self draft is only worth memory that would otherwise lie idle.
     fitted, blocks, slots, left = fit(_drafts_on_target_cache(plan))
     draft = load_draft(plan, rank, weights, left - _HEADROOM_BYTES)
-    speculation = config.speculative_config
-    if speculation.model or speculation.method != "auto":  # a draft that was asked for makes the cache give way
+    if (plan.draft and plan.draft.model) or config.speculative_config.method != "auto":  # for these it gives way
         fitted, blocks, slots, _ = fit(slots.guessing)
     return Loaded(fitted, weights, draft, blocks, slots, config.max_num_batched_tokens)
 

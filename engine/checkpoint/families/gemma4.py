@@ -20,6 +20,19 @@ def read(config: ModelConfig) -> ModelSpec:
     return gemma3.model(config, layers)
 
 
+def read_assistant(config: ModelConfig, target: ModelSpec) -> ModelSpec:
+    """Its layers store no KV: each `kv_layer` is the target's last layer of that type with KV of its own."""
+    storing = {
+        bool(mixer.window): index
+        for index, mixer in enumerate(target.mixers)
+        if isinstance(mixer, Attention) and mixer.kv_layer is None
+    }
+    kinds = [*config.layer_types(period=6)[:-1], FULL]
+    if not all(bool(config.window(kind)) in storing for kind in kinds):
+        raise config.invalid("layer_types", f"among those of {target.source}")
+    return gemma3.model(config, (_layer(config, i, k, storing[bool(config.window(k))]) for i, k in enumerate(kinds)))
+
+
 def _layer(config: ModelConfig, index: int, kind: str, kv_layer: int | None) -> Layer:
     before, after = (parts.norm(index, f"{name}_layernorm") for name in ("input", "post_attention"))
     return Layer(

@@ -1,5 +1,6 @@
 """The parts that most families share, under the names that Llama gave their tensors."""
 
+from dataclasses import is_dataclass, replace
 from typing import Any
 
 from engine.checkpoint.layers import Attention, Body, Experts, FeedForward, Gated, Layer, Norm, Projection, Sublayer
@@ -19,6 +20,19 @@ def layer(index: int, mixer: Body, feed_forward: Body, norm_offset: float = 0.0,
         Sublayer(norm(index, "input_layernorm", norm_offset), mixer, scale=scale),
         Sublayer(norm(index, "post_attention_layernorm", norm_offset), feed_forward, scale=scale),
     )
+
+
+def renamed(part: Any, old: str, new: str) -> Any:
+    """A layer, or any part of one, whose tensors' names begin with `new` in place of `old`."""
+    if isinstance(part, str):
+        return new + part.removeprefix(old) if part.startswith(old) else part
+    if isinstance(part, Gated):
+        return Gated(*renamed(tuple(part), old, new))
+    if type(part) is tuple:
+        return tuple(renamed(each, old, new) for each in part)
+    if is_dataclass(part) and not isinstance(part, type):
+        return replace(part, **{field: renamed(value, old, new) for field, value in vars(part).items()})
+    return part
 
 
 def attention(config: ModelConfig, index: int, qkv_bias: bool = False, **traits: Any) -> Attention:

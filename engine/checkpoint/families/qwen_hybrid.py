@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from engine.checkpoint.families import parts, qwen
-from engine.checkpoint.layers import Body, FeedForward, GatedDeltaNet, Norm, Projection
+from engine.checkpoint.layers import Body, FeedForward, GatedDeltaNet, MtpHead, Norm, Projection
 from engine.checkpoint.model_config import ModelConfig
 from engine.checkpoint.rope import FULL
 from engine.checkpoint.spec import ModelSpec
@@ -17,19 +17,22 @@ _MOST_TAPS = 8
 
 
 def read(config: ModelConfig) -> ModelSpec:
-    return _read(config, _delta_net, parts.feed_forward)
+    return _read(config, _delta_net, parts.feed_forward, config.get("mtp_num_hidden_layers"))
 
 
 def read_moe(config: ModelConfig) -> ModelSpec:
-    return _read(config, _delta_net, _experts)
+    return _read(config, _delta_net, _experts, config.get("mtp_num_hidden_layers"))
 
 
 def read_next(config: ModelConfig) -> ModelSpec:
-    return _read(config, _interleaved_delta_net, _experts)
+    return _read(config, _interleaved_delta_net, _experts, config.get("num_nextn_predict_layers", 1))
 
 
 def _read(
-    config: ModelConfig, recurrent: Callable[[ModelConfig, int], Body], feed_forward: Callable[[ModelConfig, int], Body]
+    config: ModelConfig,
+    recurrent: Callable[[ModelConfig, int], Body],
+    feed_forward: Callable[[ModelConfig, int], Body],
+    mtp_layers: object,
 ) -> ModelSpec:
     config.require("hidden_act", "silu", "swish")
     config.require("attn_output_gate", True)
@@ -42,7 +45,21 @@ def _read(
         parts.layer(index, mixers[kind](config, index), feed_forward(config, index), norm_offset=1)
         for index, kind in enumerate(kinds)
     )
-    return config.model(layers, norm_offset=1)
+    return config.model(layers, norm_offset=1, mtp=_mtp(config, feed_forward(config, 0), bool(mtp_layers)))
+
+
+def _mtp(config: ModelConfig, feed_forward: Body, declared: bool) -> MtpHead:
+    """Its layer is as the model's first would be with full attention. Like vLLM, we use no further ones."""
+    layer = parts.layer(0, _attention(config, 0), feed_forward, norm_offset=1)
+    return MtpHead(
+        prefix="mtp.",
+        declared=declared,
+        token_norm=Norm("mtp.pre_fc_norm_embedding.weight", 1),
+        state_norm=Norm("mtp.pre_fc_norm_hidden.weight", 1),
+        join=Projection("mtp.fc"),
+        layer=parts.renamed(layer, "model.", "mtp."),
+        norm=Norm("mtp.norm.weight", 1),
+    )
 
 
 def _attention(config: ModelConfig, index: int) -> Body:
