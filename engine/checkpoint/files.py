@@ -74,7 +74,7 @@ class ModelFiles:
 def fetch_weights(spec: ModelSpec, download_dir: str | None) -> list[Path]:
     """The model's safetensors files, or else the pickle that it may have, downloaded if need be."""
     files = ModelFiles(spec.source, spec.revision, download_dir)
-    names, paths = _weight_files(files), []
+    names, paths = _weight_files(files, spec.prefix), []
     if spec.may_be_pickled and names == [WEIGHTS]:
         if (path := files.find(WEIGHTS) or files.find(PICKLED_WEIGHTS)) is None:
             raise files.missing(f"{WEIGHTS} or {PICKLED_WEIGHTS}")
@@ -96,7 +96,8 @@ def _cache(download_dir: str | None) -> Path | None:
     return Path(download_dir).expanduser() if download_dir else None
 
 
-def _weight_files(files: ModelFiles) -> list[str]:
+def _weight_files(files: ModelFiles, prefix: str) -> list[str]:
+    """Those with tensors of that prefix, which may follow a longer one, as beside a vision tower."""
     whole, _ = files.look_on_disk(WEIGHTS)
     index = None if whole else files.read_json(WEIGHTS_INDEX)
     if index is None:
@@ -104,7 +105,7 @@ def _weight_files(files: ModelFiles) -> list[str]:
     shards = index.get("weight_map")
     if not isinstance(shards, dict) or not all(_is_shard(name) for name in shards.values()):
         raise StartupError(f"{WEIGHTS_INDEX} of {files.source} must map tensors to safetensors files beside it.")
-    return sorted(set(shards.values()))
+    return sorted({file for name, file in shards.items() if f".{prefix}" in f".{name}"})
 
 
 def _is_shard(name: object) -> bool:
