@@ -16,7 +16,7 @@ from engine.config import Config
 from engine.resolve import resolve
 
 RIVAL_SIZES = {"bf16": ("bf16",), "int8": ("Q8_0",), "int4": ("Q4_0", "Q4_K_M")}
-ROWS = ("plain", "prompts", "edit", "json", "streams")
+ROWS = ("plain", "prompts", "chat", "edit", "json", "streams")
 SHORT_TURNS = 3  # times the waves, for plain decoding
 
 
@@ -56,12 +56,13 @@ def _rows_of(size: str, arguments: argparse.Namespace) -> dict[str, Row]:
     crowd = [Goal(ours, batches, 1.5)]
     if size == "bf16" and arguments.vllm_python:
         crowd.append(Goal(ours, [peers.vllm(arguments.vllm_python, arguments.model, arguments.vllm_flags)], 1.2))
-    drafting = [Goal(ours, every, 1.5), Goal(ours, [plain], 1, exact=True)]
+    drafting, chat = ([Goal(ours, every, ratio), Goal(ours, [plain], 1, exact=True)] for ratio in (1.5, 1.3))
     prompts, tokens = Prompts(arguments.waves, arguments.first_prompt), arguments.max_tokens
     short = replace(prompts, waves=SHORT_TURNS * prompts.waves).of("chat", max_tokens=tokens // 4, ignore_eos=True)
     return {
         "plain": Row(f"{size}, plain decoding", short, DECODING, [Goal(plain, plains, 1.1)]),
         "prompts": Row(f"{size}, long prompts", prompts.of("long", max_tokens=1), PROMPTS, [Goal(plain, plains, 1.5)]),
+        "chat": Row(f"{size}, open chat", prompts.of("chat", max_tokens=tokens), DECODING, chat),
         "edit": Row(f"{size}, code edits", prompts.of("predicted-edit", max_tokens=tokens), DECODING, drafting),
         "json": Row(f"{size}, extraction to JSON", prompts.of("json", max_tokens=tokens), DECODING, drafting),
         "streams": Row(

@@ -20,7 +20,7 @@ from deployments.cli.bench.workloads import Episode
 
 ROWS = ("context", "repeated", "streams", "batch", "wrong-draft", "control")
 SINGLE_STREAMS = ("chat", "edit", "json", "summary")  # for a model on which any workload may be a worst case
-GOAL = 0.97
+GOAL = 0.99
 LONG_ANSWER = 256
 TOKEN_IDS = range(100, 20_000)  # ordinary tokens in any real vocabulary
 REPEAT_BIAS = 12  # the repeated token wins most draws, but never for long

@@ -15,7 +15,7 @@ def _setting(default: T, help: str, minimum: float | None = None, maximum: float
 class SpeculativeConfig:
     method: str = _setting("auto", "Where drafts come from. `auto` combines every source at hand.")
     model: str | None = _setting(
-        None, "A draft model with the target's tokenizer, or an EAGLE-3 head: a hub name or a folder."
+        None, "A draft model with the target's tokenizer, or a head for the target: a hub name or a folder."
     )
     draft_tensor_parallel_size: int | None = _setting(
         None, "Ranks that run the draft model: 1, or as many as run the target, which is the default.", 1
@@ -28,6 +28,9 @@ class SpeculativeConfig:
     max_model_len: int | None = _setting(None, "The draft model rests in contexts longer than this.", 1)
     quantization: Literal["auto", "none", "int8", "int4"] = _setting(
         "auto", "What the draft is rounded to at load. `auto` is int8 for a draft model and int4 for `self`."
+    )
+    draft_vocab_size: int | None = _setting(
+        None, "A draft model scores only this many tokens, those with the lowest ids, to make its passes cheaper.", 256
     )
     tree_rows: int | None = _setting(
         None,

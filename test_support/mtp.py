@@ -164,7 +164,9 @@ class HeadRig(Rig):
     """Wherever `Rig` would draft with a model, an MTP head drafts: the target's own, or with Gemma 4 an assistant."""
 
     def __init__(self, folder, name, **options):
-        super().__init__(folder, write=partial(write_with_head if name in HYBRIDS else write_family, name=name), **options)
+        super().__init__(
+            folder, write=partial(write_with_head if name in HYBRIDS else write_family, name=name), **options
+        )
         assistant = None if name in HYBRIDS else str(folder / "assistant")
         if assistant:
             randomized(GemmaHead(load_target(self.folder))).save(assistant)

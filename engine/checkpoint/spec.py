@@ -63,6 +63,7 @@ class ModelSpec:
     norm: Norm  # after the last layer
     tied_embeddings: bool
     stored_vocab: int = 0  # if a tied embedding stores fewer rows than `vocab`; the others repeat its first ones
+    head_rows: int | None = None  # a draft may score only this many tokens, those with the lowest ids
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float = 0.0  # logits become cap * tanh(logit / cap), unless it is 0
@@ -70,6 +71,11 @@ class ModelSpec:
     may_be_pickled: bool = False  # only a head may, since many are published in no other form
     mtp: MtpHead | None = None  # what the family publishes; the tensors may be missing
     prefix: str = ""  # of its tensors' names, if it is only a part of its checkpoint
+
+    @property
+    def logits(self) -> int:
+        """How many tokens the output head scores."""
+        return self.head_rows or self.vocab
 
     @property
     def mixers(self) -> list[Attention | GatedDeltaNet]:

@@ -28,6 +28,8 @@ def check_speculation(speculation: SpeculativeConfig) -> None:
         )
     if speculation.max_model_len is not None and entries and not loads:
         raise StartupError(f"The speculative max_model_len limits a draft model, and the method {method} has none.")
+    if speculation.draft_vocab_size and entries and model is None:
+        raise StartupError("draft_vocab_size narrows a separate draft model; set `model`, or drop it.")
     usual = SpeculativeConfig.prompt_lookup_min, SpeculativeConfig.prompt_lookup_max
     lookup = speculation.prompt_lookup_min, speculation.prompt_lookup_max
     if lookup != usual and entries and all(entry.label != "lookup" for entry in entries):
@@ -59,6 +61,8 @@ def plan_draft(plan: Plan) -> DraftSpec | None:
                 f"use {entry.methods[0]}."
             )
         source = files or ModelFiles(plan.target.source, plan.target.revision, config.download_dir)
+        if speculation.draft_vocab_size and "draft_model" not in entry.methods:
+            raise StartupError(f"draft_vocab_size narrows a separate draft model, not {loader.noun}; drop it.")
         if draft := loader.read(plan, source):
             return draft
     if asked not in (None, ranks):

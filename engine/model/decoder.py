@@ -36,7 +36,7 @@ class Decoder(ForwardPass):
         self._inputs = new_inputs(
             kernels, PASS_ROWS, self.max_model_len, cache.block_size, cache.blocks, self.spec.recurrent
         )
-        self._logits = torch.empty(CAPTURE_ROWS, self.spec.vocab, dtype=torch.float32, device=kernels.device)
+        self._logits = torch.empty(CAPTURE_ROWS, self.spec.logits, dtype=torch.float32, device=kernels.device)
         self._programs: OrderedDict[tuple[int, int], tuple[Program, Tensor]] = OrderedDict()
         self._tapped, self._rows = self._pass_tapped, 0
         self._mover = Mover(kernels, cache)
@@ -63,7 +63,7 @@ class Decoder(ForwardPass):
 
         # Many logits are rare and large, so their memory is not kept.
         total = sum(span.logits for span in spans)
-        logits = self._logits[:total] if total <= CAPTURE_ROWS else self._logits.new_empty(total, self.spec.vocab)
+        logits = self._logits[:total] if total <= CAPTURE_ROWS else self._logits.new_empty(total, self.spec.logits)
         self._tapped = self._tapped.new_empty(self._rows, self._tapped.shape[1])
         row = done = 0
         for part in passes:

@@ -38,7 +38,7 @@ class ForwardPass:
         spec, shard, device = self.spec, self.group.shard if self.group else WHOLE, self.kernels.device
         if not all(0 <= tap < len(spec.layers) for tap in self.taps):
             raise ValueError(f"The taps {self.taps} are not all among {len(spec.layers)} layers.")
-        self._vocab = shard.part(spec.vocab)
+        self._vocab, self._scored = shard.part(spec.vocab), shard.part(spec.logits)
         self._group = self.group if shard.size > 1 else None
         self._workspace = Workspace(self.kernels, self.cache.layers, self._group, spec.rms_eps, self.max_model_len)
         for mixer in spec.mixers:  # now, so that no step waits for a table
@@ -107,7 +107,7 @@ class ForwardPass:
 
     def _score(self, context: Context, logits: Tensor) -> Iterator[Stage]:
         kernels, spec, normed = self.kernels, self.spec, context.buffer("normed", self.spec.hidden)
-        own = logits if self._group is None else context.buffer("logits", len(self._vocab))
+        own = logits if self._group is None else context.buffer("logits", len(self._scored))
         yield Stage(partial(context.norm, context.stream, self.weights.norm, normed))
         if spec.logit_scale != 1:
             yield Stage(partial(kernels.scale, normed, spec.logit_scale, normed))

@@ -35,6 +35,11 @@ class Weights:
     def nbytes(self) -> int:
         return _nbytes((self.embedding, self.layers, self.norm, None if self.head is self.embedding else self.head))
 
+    @property
+    def streamed_bytes(self) -> int:
+        """Without an embedding that is only looked up."""
+        return _nbytes((self.layers, self.norm, self.head))
+
     def quantized(self, kernels: Kernels[Any, Any], bits: int) -> "Weights":
         """A copy with the large matrices rounded to `bits`. The rest is shared. Only of floats or of 8 bits."""
         return self._rounded(partial(round_matrix, kernels=kernels, bits=bits), kernels)
@@ -87,7 +92,11 @@ def load_ends(loader: Loader, rounding: Rounding | None) -> Weights:
     spec, loader = loader.projections.spec, replace(loader, rounding=rounding, table_rounding=rounding)
     vocab = Cut.of(spec.vocab, loader.shard.part(spec.vocab))
     embedding = loader.table("model.embed_tokens", vocab, loader.hidden)
-    head = embedding if spec.tied_embeddings else loader.matrix([(Projection("lm_head"), vocab)], loader.hidden)
+    scored = Cut.of(spec.vocab, loader.shard.part(spec.logits))
+    if not spec.tied_embeddings:
+        head = loader.matrix([(Projection("lm_head"), scored)], loader.hidden)
+    else:
+        head = loader.table("model.embed_tokens", scored, loader.hidden) if spec.head_rows else embedding
     return Weights(embedding, (), loader.norm(spec.norm, spec.hidden), head)
 
 

@@ -3,11 +3,12 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 import torch
 
+from engine.drafting.interface import Labelled
 from engine.drafting.loading import free_proposers, log_proposers
 from engine.errors import StartupError
 from engine.plan import Plan
@@ -29,10 +30,17 @@ if TYPE_CHECKING:
 logger = logging.getLogger("forerun")
 
 
-def start_worker(plan: Plan, threads: int | None = None, peers: Peers | None = None, grammars: bool = True) -> Worker:
+def start_worker(
+    plan: Plan,
+    threads: int | None = None,
+    peers: Peers | None = None,
+    grammars: bool = True,
+    proposers: Sequence[Labelled] | None = None,
+) -> Worker:
     """With several ranks this is rank 0, and each of its `peers` calls `start_follower`.
 
     Without `grammars` it needs none of their libraries, as on a machine that only checks the kernels.
+    `proposers` are the plan's free ones, if they exist already.
     """
     with _started(plan, peers or Peers(), threads) as rank:
         vocabulary = Vocabulary.from_tokenizer(plan.tokenizer)
@@ -42,7 +50,7 @@ def start_worker(plan: Plan, threads: int | None = None, peers: Peers | None = N
         fingerprint = replica_fingerprint(plan, rank)
 
     config = plan.config
-    proposers = free_proposers(plan, vocabulary)
+    proposers = proposers or free_proposers(plan, vocabulary)
     log_proposers(plan, proposers, loaded.draft)
     speculation = Speculation(config.speculative_config, proposers, model, time.perf_counter, plan.has_experts)
     capacity = Capacity(

@@ -10,6 +10,7 @@ import pytest
 from benchmarks import contest, lockstep, race, sizes, worst_cases
 from benchmarks.results import Results
 from benchmarks.rows import THROUGHPUT, Goal, Lane, Prompts, Row
+from benchmarks.runner import Tally, run_wave
 from benchmarks.servers import Servers, Setting, forerun
 from deployments.cli.bench.client import Timing
 from deployments.cli.bench.traffic import Played, Run
@@ -131,15 +132,15 @@ def test_lockstep_counts_drafts_and_notices_another_answer(tmp_path, capsys, fie
 def test_in_lockstep_the_engine_that_has_had_less_time_goes_next():
     class Scripted:
         def __init__(self, name, steps):
-            self.name, self.busy, self.seconds = name, steps, 0
+            self.name, self.busy, self.tally = name, steps, Tally()
 
         def begin(self, wave):
             pass
 
         def take_turn(self):
             order.append(self.name)
-            self.seconds += self.busy.pop(0)
+            self.tally.seconds += self.busy.pop(0)
 
     order = []
-    lockstep.run_wave([Scripted("a", [5, 1, 1]), Scripted("b", [2, 2, 4, 1, 1])], [])
+    run_wave([Scripted("a", [5, 1, 1]), Scripted("b", [2, 2, 4, 1, 1])], [])
     assert "".join(order) == "abbbaabb"

@@ -128,9 +128,9 @@ def test_the_property_fails_when_the_order_of_a_sum_depends_on_the_batch(tmp_pat
         list(map(check_sameness, [rig] * 3, range(2000, 2003)))
 
 
-def test_the_property_fails_when_attention_takes_ancestors_in_another_order(rig, monkeypatch):
-    """The same keys and values, so only the rounding differs."""
-    trace = inputs.trace_paths
+def test_the_property_fails_when_attention_takes_ancestors_in_another_order(tmp_path, monkeypatch):
+    """The same keys and values, so only the rounding differs. The CPU's kernels would refuse such a path."""
+    rig, trace = Rig(tmp_path, ReferenceKernels()), inputs.trace_paths
 
     def reordered(*arguments):
         positions, detours = trace(*arguments)

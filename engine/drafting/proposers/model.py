@@ -4,11 +4,13 @@ The model samples with the target's rule and noise, so the two agree wherever th
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from operator import attrgetter
 
 import numpy as np
+from torch import Tensor
+from torch.nn.functional import pad
 
 from engine.checkpoint.files import ModelFiles
 from engine.config import Config
@@ -23,6 +25,9 @@ from engine.model.shard import Shard, check_heads
 from engine.model.weights import Weights, draft_bits, load_weights, megabytes
 from engine.plan import DraftSpec, Plan
 from engine.ranks.rank import Rank
+from forerun_kernels.sampling import SampleRow
+
+_UNSCORED = -1e4  # the logit of a token that a smaller head leaves out
 
 
 @dataclass
@@ -81,7 +86,7 @@ class ModelProposer:
         if found != list(range(len(logits))):
             logits = logits[found]
         asked = [question.row for question, row in zip(questions, rows, strict=True) if row is not None]
-        answers = iter(sample_guesses(self._kernels, logits, asked))
+        answers = iter(self._sample(logits, asked))
         return [() if row is None else next(answers) for row in rows]
 
     def observe(self, computed: Sequence[Computed]) -> None:
@@ -101,6 +106,13 @@ class ModelProposer:
 
     def blocks_reused(self, blocks: Sequence[int]) -> None:
         self._filled[list(blocks)] = False
+
+    def _sample(self, logits: Tensor, rows: Sequence[SampleRow]) -> list[Sequence[Guess]]:
+        spec = self._decoder.spec
+        if not spec.head_rows:
+            return sample_guesses(self._kernels, logits, rows)
+        guessed = sample_guesses(self._kernels, pad(logits, (0, spec.vocab - spec.logits), value=_UNSCORED), rows)
+        return [[guess for guess in guesses if guess.token < spec.logits] for guesses in guessed]
 
     def _progress_of(self, context: Context) -> Progress:
         progress = self._progress.setdefault(context.request.id, Progress())
@@ -176,6 +188,10 @@ class ModelLoader:
         everywhere = config.tensor_parallel_size if model.fewest_heads >= config.tensor_parallel_size else 1
         ranks = speculation.draft_tensor_parallel_size or everywhere
         check_heads(model, ranks)
+        if rows := speculation.draft_vocab_size:
+            if rows > model.vocab:
+                raise StartupError(f"draft_vocab_size is {rows}, but {speculation.model} has {model.vocab} tokens.")
+            model = replace(model, head_rows=rows if rows < model.vocab else None)
         return DraftSpec("draft_model", ranks, model)
 
     def load(self, plan: Plan, draft: DraftSpec, rank: Rank, target: Weights, spare_bytes: int | None) -> LoadedDraft:
@@ -202,4 +218,5 @@ def with_weights(plan: Plan, draft: DraftSpec, weights: Weights, summary: str = 
 
 
 def describe_cost(draft: Weights, target: Weights) -> str:
-    return f"{megabytes(draft.nbytes)}; a draft token costs about {draft.nbytes / target.nbytes:.0%} of a step"
+    share = draft.streamed_bytes / target.streamed_bytes
+    return f"{megabytes(draft.nbytes)}; a draft token costs about {share:.0%} of a step"

@@ -3,11 +3,13 @@
 import pytest
 
 from engine.config import Config, SpeculativeConfig
+from engine.errors import StartupError
 from engine.local import LocalEngine
 from engine.protocol import Request, Sampling, Stopping
 from engine.resolve import resolve
 from engine.worker.startup import start_worker
-from test_support.engine import Answer, drafted
+from test_support.eagle import write_tiny_head
+from test_support.engine import Answer, accepted, drafted
 from test_support.models import tiny_tokenizer, write_tiny_model
 from test_support.quantized import quantize_checkpoint
 
@@ -39,3 +41,21 @@ def test_a_draft_rests_beyond_its_context(folder, tmp_path, context, drafts):
     speculated = outputs(folder, method="draft_model", model=str(draft), num_speculative_tokens=3, adaptive=False)
     assert (drafted(speculated) > 0) == drafts
     assert Answer.of(speculated) == Answer.of(outputs(folder, method="none"))
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_twin_with_a_smaller_head_is_right_at_just_the_tokens_that_it_scores(tmp_path, tied):
+    target = write_tiny_model(tmp_path, tie_word_embeddings=tied)
+    twin = {"method": "draft_model", "model": str(target), "quantization": "none", "adaptive": False}
+    speculated = outputs(target, **twin, num_speculative_tokens=1, draft_vocab_size=256)
+    assert Answer.of(speculated) == Answer.of(outputs(target, method="none"))
+    steps = [output for output in speculated if output.drafted_by]
+    assert [output.accepted for output in steps] == [output.tokens[0] < 256 for output in steps]
+    assert 0 < accepted(steps) < drafted(steps)
+
+
+def test_a_smaller_head_needs_a_draft_model_that_has_so_many_tokens(folder, tmp_path):
+    head = write_tiny_head(tmp_path, folder, eagle_aux_hidden_state_layer_ids=[0, 1])
+    for model, message in (None, "set `model`"), (str(head), "not an EAGLE-3 head"), (str(folder), r"has \d+ tokens"):
+        with pytest.raises(StartupError, match=f"draft_vocab_size.*{message}"):
+            outputs(folder, model=model, draft_vocab_size=100_000)

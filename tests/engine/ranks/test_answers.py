@@ -69,6 +69,7 @@ def test_the_ranks_together_are_the_model(rig, ranked, ranks, apart):
     [
         ({"method": "draft_model", "model": "draft", "draft_tensor_parallel_size": 1}, "on rank 0"),
         ({"method": "draft_model", "model": "draft"}, "on every rank"),
+        ({"method": "draft_model", "model": "draft", "draft_vocab_size": 300}, "on every rank"),
         ({"method": "self"}, "the self draft"),
         ({"method": "eagle3", "model": "head"}, "the EAGLE-3 head"),
     ],

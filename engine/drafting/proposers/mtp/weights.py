@@ -78,7 +78,9 @@ def _ends(plan: Plan, kernels: Kernels[Any, Any], target: Weights, embedding: Ma
     if whole and bits and not spec.quantization:
         return Ends(embedding or target.embedding, round_matrix(target.head, kernels, bits))
     loader = open_loader(spec, plan, kernels, bits)
-    head = loader.matrix([(Projection("model.embed_tokens" if spec.tied_embeddings else "lm_head"), vocab)], loader.hidden)
+    head = loader.matrix(
+        [(Projection("model.embed_tokens" if spec.tied_embeddings else "lm_head"), vocab)], loader.hidden
+    )
     if whole:  # the checkpoint may have quantized this too
         return Ends(embedding or target.embedding, min(target.head, head, key=lambda each: each.nbytes))
     wide = draft_bits(config)
