@@ -2,18 +2,23 @@
 
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from engine.config import Config, SpeculativeConfig
+from engine.drafting.interface import Guess
 from engine.local import LocalEngine
 from engine.protocol import Request, Sampling, Stopping
 from engine.resolve import resolve
 from engine.worker.startup import start_worker
+from test_support.families import write_family
 from test_support.models import write_tiny_model
 
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
 WIDE = {"hidden_size": 896, "intermediate_size": 2432, "num_attention_heads": 7, "num_key_value_heads": 1}
+HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+ONE_STATE = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_value_head_dim": 16}
 SAMPLINGS = Sampling(temperature=0.0), Sampling(temperature=0.8, top_p=0.9, repetition_penalty=1.1, seed=5)
 
 
@@ -82,3 +87,40 @@ def test_drafts_batches_and_graphs_change_no_bit(config, requests, plain, on_gpu
     ).run(requests)
     assert answers(outputs) == plain
     assert sum(output.accepted for each in outputs.values() for output in each) > 0
+
+
+class SecondBest:
+    """Offers each token of the known answers behind a likelier decoy, so that every accepted node has a detour."""
+
+    def __init__(self, known):
+        self._known = known
+
+    def begin(self, context):
+        return SimpleNamespace(guess=lambda: self._guess(context))
+
+    def end(self, context):
+        pass
+
+    def _guess(self, context):
+        done = len(context.tokens) - len(context.request.prompt)
+        *path, token = (token for token, _ in self._known[context.request.id][done : done + len(context.draft) + 1])
+        # Each label is new, so that no prior is ever corrected.
+        return [Guess(token ^ 1, object(), 0.7), Guess(token, object(), 0.2)] if tuple(path) == context.draft else []
+
+
+def test_a_hybrid_that_accepts_side_branches_changes_no_bit(tmp_path, config, requests, on_gpu, monkeypatch):
+    """The last token comes from a plain step, on the KV that was moved and the state that was replayed."""
+    shape = {} if on_gpu else SMALL | HYBRID | ONE_STATE
+    folder = write_family(tmp_path, "qwen3.5", dtype="bfloat16", max_position_embeddings=1024, **shape)
+    hybrid = replace(config, model=str(folder), num_gpu_blocks_override=256)
+    stopping = Stopping(max_tokens=23 if on_gpu else 5, ignore_eos=True)
+    batch = [replace(request, stopping=stopping) for request in (requests if on_gpu else requests[1:])]
+    oracle = start(hybrid, enforce_eager=True)
+    expected = {request.id: answers(oracle.run([request]))[request.id] for request in batch}
+
+    monkeypatch.setattr("engine.worker.startup.free_proposers", lambda *_: [("lookup", SecondBest(expected))])
+    speculation = SpeculativeConfig("ngram", num_speculative_tokens=2, adaptive=False, tree_rows=4)
+    outputs = start(hybrid, speculative_config=speculation).run(batch)
+    assert answers(outputs) == expected
+    for each in outputs.values():
+        assert (4, 2) in [(output.draft_rows, output.accepted) for output in each]
