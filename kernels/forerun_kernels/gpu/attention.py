@@ -155,6 +155,7 @@ def _run_lane(
 @triton.jit
 def _lane_bit(position: tl.tensor) -> tl.tensor:
     tl.static_assert(_LANES <= 32)
+    tl.static_assert(_DETOUR <= _SEGMENT)  # so that a detour's two ends name all its lanes
     return tl.full(position.shape, 1, tl.int32) << position // _SEGMENT % _LANES
 
 

@@ -76,17 +76,20 @@ def test_the_first_token_has_nearly_the_references_logprob(config, requests, pla
 
 @pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
 @pytest.mark.parametrize("method", ["self", "draft_model"])
-def test_drafts_batches_and_graphs_change_no_bit(config, requests, plain, on_gpu, method, eager):
-    if not on_gpu and eager != (method == "self"):
-        pytest.skip("the interpreter has no graphs")
+@pytest.mark.parametrize("tree_rows", [0, 4], ids=["chains", "trees"])
+def test_drafts_batches_and_graphs_change_no_bit(config, requests, plain, on_gpu, method, eager, tree_rows):
+    if not on_gpu and not eager == (method == "self") == (tree_rows == 0):
+        pytest.skip("the interpreter has no graphs, and takes each method once")
     model = config.model if method == "draft_model" else None
-    speculation = SpeculativeConfig(method, model, num_speculative_tokens=3, adaptive=False)
+    speculation = SpeculativeConfig(method, model, num_speculative_tokens=3, adaptive=False, tree_rows=tree_rows)
     settings = {"block_size": 5, "max_num_batched_tokens": 100, "num_gpu_blocks_override": 210} if eager else {}
     outputs = start(
         config, speculative_config=speculation, enforce_eager=eager, gpu_memory_utilization=0.3, **settings
     ).run(requests)
     assert answers(outputs) == plain
-    assert sum(output.accepted for each in outputs.values() for output in each) > 0
+    steps = [output for each in outputs.values() for output in each]
+    assert any(step.accepted for step in steps)
+    assert any(step.draft_rows > len(step.drafted_by) for step in steps if not step.finish) == (tree_rows > 0)
 
 
 class SecondBest:
@@ -104,8 +107,10 @@ class SecondBest:
     def _guess(self, context):
         done = len(context.tokens) - len(context.request.prompt)
         *path, token = (token for token, _ in self._known[context.request.id][done : done + len(context.draft) + 1])
+        if tuple(path) != context.draft:
+            return []
         # Each label is new, so that no prior is ever corrected.
-        return [Guess(token ^ 1, object(), 0.7), Guess(token, object(), 0.2)] if tuple(path) == context.draft else []
+        return [Guess(abs(token - 1), object(), 0.7), Guess(token, object(), 0.2)]
 
 
 def test_a_hybrid_that_accepts_side_branches_changes_no_bit(tmp_path, config, requests, on_gpu, monkeypatch):

@@ -1,8 +1,11 @@
 """Checks that need a GPU, or the interpreter from the process's start. `python -m benchmarks.gpu` runs them."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import Tensor
+from triton.runtime import interpreter
 
 from forerun_kernels.protocol import DeltaInputs, Routing, Rows, Runs
 from forerun_kernels.reference import ReferenceKernels
@@ -38,6 +41,32 @@ class Mirrored:
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quicker_interpreter():
+    """Spares Triton's interpreter half of its time, which goes to work that has no effect.
+
+    It patches the language anew at every call within a kernel, where once a launch for each module is enough. And it
+    computes a test for overflow beside every integer operation, which it reads only in its debug mode.
+    """
+    patch_language, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+    builder = interpreter.interpreter_builder
+
+    def patch_once(function):
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch_language(function)
+        return scopes[function.__module__]
+
+    def launch_afresh(*arguments, **options):
+        scopes.clear()
+        return launch(*arguments, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interpreter, "_patch_lang", patch_once)
+        patch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+        patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=builder.options.debug))
+        yield
 
 
 @pytest.fixture(scope="session")
