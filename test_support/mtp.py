@@ -53,11 +53,6 @@ class QwenHead(nn.Module):
         joined = self.fc(torch.cat([embedded, self.pre_fc_norm_hidden(states)], -1))
         return self.body(inputs_embeds=joined, use_cache=False).last_hidden_state
 
-    def first_logits(self, target, tokens):
-        """[batch, length - 1, vocab]: row p guesses the token at p + 2."""
-        states = target.model(tokens[:, :-1], use_cache=False).last_hidden_state
-        return target.lm_head(self(target, tokens[:, 1:], states))
-
     @torch.no_grad()
     def logits(self, target, tokens, path=()):
         """[vocab], for the token after `path`, with everything computed anew."""
@@ -108,34 +103,37 @@ class GemmaHead(nn.Module):
         config = transformers.AutoConfig.for_model(kind, text_config=text, backbone_hidden_size=own.hidden_size, **keys)
         self.assistant = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
 
-    def first_logits(self, target, tokens):
-        """[batch, length - 1, vocab]: row p guesses the token at p + 2, from the target's KV up to p."""
+    def first_outputs(self, target, tokens):
+        """For training. [batch, length - 1, width]: row p is for the token at p + 2, from the target's KV up to p."""
         read = target.model(tokens[:, :-1], use_cache=False, return_shared_kv_states=True)
         positions = torch.arange(tokens.shape[1] - 1)
         back = (positions[:, None] - positions)[None, None]
         windows = {"full_attention": len(positions), "sliding_attention": target.config.sliding_window}
         joined = torch.cat([target.model.embed_tokens(tokens[:, 1:]), read.last_hidden_state], -1)
-        output = self.assistant.model(
+        return self.assistant.model(
             inputs_embeds=self.assistant.pre_projection(joined),
             attention_mask={kind: -1e9 * ((back < 0) | (back >= window)) for kind, window in windows.items()},
             position_ids=positions[None],
             shared_kv_states=read.shared_kv_states,
             use_cache=False,
-        )
-        return self.assistant.lm_head(output.last_hidden_state)
+        ).last_hidden_state
+
+    def logits(self, target, tokens, path=()):
+        """[vocab], for the token after `path`."""
+        return self.batch_logits(target, torch.tensor([tokens]), torch.tensor(path)[:, None])[0]
 
     @torch.no_grad()
-    def logits(self, target, tokens, path=()):
-        """[vocab], for the token after `path`. As in vLLM, every row stands at the target's last position."""
-        read = target.model(torch.tensor([tokens[:-1]]), use_cache=False, return_shared_kv_states=True)
+    def batch_logits(self, target, tokens, path=()):
+        """As in vLLM, every row stands at the target's last position. transformers' `generate` takes the next one."""
+        read = target.model(tokens[:, :-1], use_cache=False, return_shared_kv_states=True)
         seen, state = dict(read.shared_kv_states), read.last_hidden_state[:, -1:]
         seen["sliding_attention"] = [each[:, :, -target.config.sliding_window :] for each in seen["sliding_attention"]]
-        for token in tokens[-1], *path:
-            joined = torch.cat([target.model.embed_tokens(torch.tensor([[token]])), state], -1)
-            position = torch.tensor([[len(tokens) - 2]])
+        position = torch.tensor([[tokens.shape[1] - 2]])
+        for token in tokens[:, -1], *path:
+            joined = torch.cat([target.model.embed_tokens(token[:, None]), state], -1)
             output = self.assistant(inputs_embeds=joined, position_ids=position, shared_kv_states=seen)
             state = output.last_hidden_state
-        return output.logits[0, 0]
+        return output.logits[:, 0]
 
     def save(self, folder):
         self.assistant.save_pretrained(folder)
@@ -161,16 +159,22 @@ def rewrite(folder, change):
 
 
 class HeadRig(Rig):
-    """Wherever `Rig` would draft with a model, an MTP head drafts: the target's own, or with Gemma 4 an assistant."""
+    """An MTP head drafts in every engine that has a ceiling: the target's own, or with Gemma 4 an assistant."""
 
     def __init__(self, folder, name, **options):
-        super().__init__(folder, write=partial(write_with_head if name in HYBRIDS else write_family, name=name), **options)
+        write = write_with_head if name in HYBRIDS else write_family
+        super().__init__(folder, write=partial(write, name=name), **options)
         assistant = None if name in HYBRIDS else str(folder / "assistant")
         if assistant:
             randomized(GemmaHead(load_target(self.folder))).save(assistant)
         config = dataclasses.replace(self.plan.config, speculative_config=SpeculativeConfig("mtp", assistant))
         plan = dataclasses.replace(self.plan, config=config)
         self._mtp = MtpLoader().load(plan, plan_draft(plan), Rank(self.kernels), self.weights, None)
+
+    def worker(self, proposers=(), model=None, **settings):
+        if "ceiling" not in settings:
+            return super().worker(proposers, **settings)
+        return super().worker(proposers, "mtp", **settings | {"ceiling": min(settings["ceiling"], 5)})  # a pass a level
 
     def _draft(self, model, plan):
         return self._mtp if model else super()._draft(None, plan)

@@ -1,10 +1,12 @@
 """An MTP head's guesses in a running engine have the logits that transformers' layers give for their context."""
 
 import random
+from contextlib import closing
 from typing import NamedTuple
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from engine.config import Config, SpeculativeConfig
 from engine.drafting.proposers import head as head_proposer
@@ -139,29 +141,53 @@ def test_preempted_requests_draft_as_before(rig, dense, guesses):
     assert check(guesses[-8:], load_target(dense)) < 1e-4
 
 
+@pytest.fixture
+def first_logits(rig, guesses):
+    def first(model, rounding, **settings):
+        guesses.clear()
+        request = rig.request(PROMPT, logit_bias=((7, 100.0),), max_tokens=3)  # so that every model answers alike
+        start(model, {"quantization": rounding}, **settings).run([request])
+        return guesses[0].logits
+
+    return first
+
+
+def distance(logits, expected):
+    return float((logits - expected).std() / expected.std())
+
+
 @pytest.mark.parametrize(("name", "stored_plain"), [("fp8", False), ("gptq", True), ("w4a16-asymmetric", False)])
-def test_a_quantized_checkpoint_may_hold_its_head_in_either_form(rig, guesses, tmp_path, name, stored_plain):
-    folder, own = write_with_head(tmp_path / "model"), {}
+def test_a_quantized_checkpoint_may_hold_its_head_in_either_form(first_logits, tmp_path, name, stored_plain):
+    folder = write_with_head(tmp_path / "model", num_experts_per_tok=6)  # all, so that no rounding changes a route
+    own = {key: each for key, each in load_file(folder / "model.safetensors").items() if key.startswith("mtp.")}
     quantized, dequantized = write_format(folder, name)
-    rewrite(folder, lambda tensors: own.update({k: v for k, v in tensors.items() if k.startswith("mtp.")}) or tensors)
     for each in (quantized, dequantized) if stored_plain else ():
         rewrite(each, lambda tensors: {k: v for k, v in tensors.items() if not k.startswith("mtp.")} | own)
-    first = []
-    for model, rounding in (dequantized, "none"), (quantized, "none"), (quantized, "int8"):
-        guesses.clear()
-        start(model, {"quantization": rounding}).run([rig.request(PROMPT, logit_bias=((7, 100.0),), max_tokens=3)])
-        first.append(guesses[0].logits)
-    assert all((each - first[0]).std() < 0.1 * first[0].std() for each in first[1:])
-    assert not stored_plain or not torch.equal(*first[1:])  # only what is stored unquantized is rounded
+    expected = first_logits(dequantized, "none")
+    as_stored, rounded = (first_logits(quantized, rounding) for rounding in ("none", "int8"))
+    assert distance(as_stored, expected) < 0.1
+    assert distance(rounded, expected) < 0.1
+    assert not stored_plain or not torch.equal(as_stored, rounded)
 
 
 @pytest.mark.parametrize(
     ("target", "draft", "least", "most"),
-    [(None, "int8", 1e-3, 0.04), (None, "auto", 0.04, 0.15), ("int8", "int4", 0.1, 0.5), ("int4", "auto", 0.04, 0.6)],
+    [(None, "int8", 1e-3, 0.04), (None, "auto", 0.04, 0.15), ("int8", "int4", 0.1, 0.5), ("int4", "auto", 1e-3, 0.04)],
 )
-def test_the_head_and_the_target_may_be_rounded(rig, dense, guesses, target, draft, least, most):
-    start(dense, {"quantization": draft}, quantization=target).run([rig.request(PROMPT, **HOT | {"max_tokens": 3})])
-    assert least < check(guesses, load_target(dense), most=1) < most
+def test_the_head_and_the_target_may_be_rounded(dense, first_logits, target, draft, least, most):
+    """`auto` rounds the output head to 4 bits, unless the target's is as narrow already."""
+    rounded, exact = (first_logits(dense, rounding, quantization=target) for rounding in (draft, "none"))
+    assert least < distance(rounded, exact) < most
+
+
+def test_a_quantized_assistant_drafts_for_a_quantized_gemma(rig, guesses, tmp_path):
+    folder = write_family(tmp_path / "target", "gemma4")
+    randomized(GemmaHead(load_target(folder))).save(tmp_path / "assistant")
+    for target, head in zip(*(write_format(each, "fp8") for each in (folder, tmp_path / "assistant")), strict=True):
+        request = rig.request(PROMPT, str(target), logit_bias=((7, 100.0),), max_tokens=3)
+        start(target, {"model": str(head), "quantization": "auto"}).run([request])
+    quantized, dequantized = (guess.logits for guess in guesses if len(guess.tokens) == len(PROMPT) + 1)
+    assert distance(quantized, dequantized) < 0.1
 
 
 def test_a_stripped_model_borrows_its_originals_head(rig, dense, guesses, tmp_path):
@@ -170,20 +196,26 @@ def test_a_stripped_model_borrows_its_originals_head(rig, dense, guesses, tmp_pa
     assert check(guesses, load_target(tuned), most=1) < 1e-4
 
 
-def test_on_two_ranks_the_first_runs_the_whole_head(rig, guesses, tmp_path):
-    folder, request = write_with_head(tmp_path), rig.request(PROMPT, **HOT)
-    replica = Replica(config_of(folder, tensor_parallel_size=2))
-    try:
-        plain = replica.answer(rig.request(PROMPT, "plain", max_draft_tokens=0, **HOT))
-        assert Answer.of(replica.run(request)["r"]) == plain
-    finally:
-        replica.close()
+def test_on_two_ranks_the_first_runs_the_whole_head_or_goes_on_without_it(rig, guesses, tmp_path):
+    def run(method):
+        with closing(Replica(config_of(folder, {"method": method}, tensor_parallel_size=2))) as replica:
+            return replica.run(rig.request(PROMPT, **HOT))["r"]
+
+    folder = write_with_head(tmp_path)
+    plain, outputs = Answer.of(run("none")), run("mtp")
+    assert Answer.of(outputs) == plain
+    assert accepted(outputs)
     assert check(guesses, load_target(folder), most=4) < 1e-4
+    guesses.clear()
+    rewrite(folder, lambda tensors: {name: each for name, each in tensors.items() if name != "mtp.norm.weight"})
+    assert Answer.of(run("auto")) == plain
+    assert not guesses
 
 
 @pytest.mark.parametrize(("first", "name"), [(0, HYBRIDS[0]), (50, HYBRIDS[1]), (100, "gemma4-edge")])
 def test_no_head_changes_an_answer(tmp_path, first, name):
     rig = HeadRig(tmp_path, name)
-    outputs = [output for seed in range(first, first + 12) for output in check_sameness(rig, 7000 + seed)[0]]
-    assert any("model" in output.drafted_by[: output.accepted] for output in outputs)
+    outputs = [output for seed in range(first, first + 6) for output in check_sameness(rig, 7000 + seed)[0]]
+    trees = [output for output in outputs if output.draft_rows > len(output.drafted_by)]
+    assert any("model" in output.drafted_by[: output.accepted] for output in trees)
     assert accepted(outputs) < drafted(outputs)

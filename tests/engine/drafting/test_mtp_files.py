@@ -100,7 +100,7 @@ def test_dummy_weights_have_the_head_that_the_config_declares(qwen, gemma, rig):
     eager = {"adaptive": False, "num_speculative_tokens": 2}
     for plan in (
         plan_of(qwen, eager, load_format="dummy"),
-        plan_of(gemma, eager | {"model": gemma / "assistant"}, load_format="dummy"),
+        plan_of(gemma, eager | {"method": "mtp", "model": gemma / "assistant"}, load_format="dummy"),
     ):
         assert plan.draft.method == "mtp"
         assert model_drafts(plan, rig)

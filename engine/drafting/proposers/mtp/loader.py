@@ -48,18 +48,19 @@ class MtpLoader:
             return _load_assistant(plan, draft, rank)
         spec, config = draft.model, plan.config
         optional = config.speculative_config.method == "auto"
+        idle = draft.taps if rank.group else ()  # the followers tap whether or not the head loads, and ranks must agree
         try:
             weights = load_mtp_weights(spec, plan, rank.kernels, target)
         except StartupError as error:
             if not optional:
                 raise
             logger.warning("Drafts come from no MTP head. %s", error)
-            return LoadedDraft("no MTP head, as it cannot be loaded")
+            return LoadedDraft("no MTP head, as it cannot be loaded", taps=idle)
         size = weights.nbytes(target)
         fixed = config.max_model_len or asked_blocks(plan)  # otherwise the KV cache gives way
         if optional and fixed and spare_bytes is not None and size > spare_bytes:
             spare = megabytes(max(0, spare_bytes))
-            return LoadedDraft(f"no MTP head, as it needs {megabytes(size)} and {spare} are to spare")
+            return LoadedDraft(f"no MTP head, as it needs {megabytes(size)} and {spare} are to spare", taps=idle)
 
         def start(rank: Rank, decoder: Decoder) -> HeadProposer:
             max_len = min(plan.draft_max_len, decoder.max_model_len)

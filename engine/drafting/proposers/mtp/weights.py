@@ -77,8 +77,8 @@ def _ends(plan: Plan, kernels: Kernels[Any, Any], target: Weights, embedding: Ma
         return Ends(embedding or target.embedding, target.head)
     if whole and bits and not spec.quantization:
         return Ends(embedding or target.embedding, round_matrix(target.head, kernels, bits))
-    loader = open_loader(spec, plan, kernels, bits)
-    head = loader.matrix([(Projection("model.embed_tokens" if spec.tied_embeddings else "lm_head"), vocab)], loader.hidden)
+    loader, name = open_loader(spec, plan, kernels, bits), "model.embed_tokens" if spec.tied_embeddings else "lm_head"
+    head = loader.matrix([(Projection(name), vocab)], loader.hidden)
     if whole:  # the checkpoint may have quantized this too
         return Ends(embedding or target.embedding, min(target.head, head, key=lambda each: each.nbytes))
     wide = draft_bits(config)
