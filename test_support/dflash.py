@@ -85,7 +85,7 @@ class StockDFlash:
         stored = load_file(folder / "model.safetensors")
         self._model = _stock_model(target.config.hidden_size, len(taps))
         self._model.load_state_dict({name: stored[_published(name)] for name in self._model.state_dict()})
-        self._model.config.layer_types = "full_attention", "sliding_attention"  # only so that each has its own mask
+        self._model.config.layer_types = ["full_attention", "sliding_attention"]  # so that each has its own mask
         self._head = stored.get("lm_head.weight", target.lm_head.weight)
         self._target, self._taps, self._sees = target, taps, sees
         self._first_guess, self._scales, self._cap = first_guess, scales, cap

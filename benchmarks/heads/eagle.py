@@ -73,6 +73,7 @@ def _of_the_authors(bench: Bench) -> Case:
     miswirings: dict[str, dict[str, Any]] = {
         "taps reversed": {_TAPS: _USUAL_TAPS[::-1]},
         "taps one late": {"eagle_config": {_TAPS: _USUAL_TAPS}},
+        "residual after its norm": {"norm_before_residual": True},
     }
     return Case("authors', pickled", folder, partial(_hits, bench, head), miswirings)
 

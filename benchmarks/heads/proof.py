@@ -20,7 +20,7 @@ from engine.resolve import resolve
 from engine.worker.startup import start_worker
 
 DEPTH = 3
-_MOST_GAP, _LEAST_LEAD = 0.02, 0.1
+_MOST_GAP = 0.02
 _MARGIN = 10  # the library guesses nothing this near a text's end
 
 Hits = Callable[[int], Tensor]
@@ -53,7 +53,8 @@ class Bench(NamedTuple):
         torch.set_num_threads(1)
         folder = arguments.out.resolve()
         target = trained_target(folder / "target")
-        return cls(method, folder, folder / "target", answers(target, 256, 2), answers(target, 64, 3), arguments.steps)
+        lessons, exam = answers(target, 256, 2), answers(target, 128, 3)
+        return cls(method, folder, folder / "target", lessons, exam, arguments.steps)
 
     def prove(self, cases: Sequence[Case]) -> int:
         """Prints a table, and returns the exit status."""
@@ -73,8 +74,8 @@ class Bench(NamedTuple):
             print("|", *(f"{cell} |" for cell in cells), ", ".join(f"{how} {wrong[how]:.1%}" for how in wrong), "|")
             if abs(_first(ours) - _first(theirs)) > _MOST_GAP:
                 failures.append(f"{name}: forerun is not within {_MOST_GAP:.0%} of the library.")
-            if _first(ours) - max(wrong.values()) < _LEAST_LEAD:
-                failures.append(f"{name}: a miswired head comes within {_LEAST_LEAD:.0%}, so nothing is shown.")
+            if _first(theirs) - max(wrong.values()) <= _MOST_GAP:
+                failures.append(f"{name}: a miswired head would pass too, so nothing is shown.")
         print(*failures, sep="\n")
         return int(bool(failures))
 

@@ -15,15 +15,18 @@ class PickledCheckpoint:
     def __init__(self, source: str, path: Path) -> None:
         read_head(path)  # names a Git LFS pointer as such
         try:
-            stored = torch.load(path, "cpu", weights_only=True)
+            stored = torch.load(path, "cpu", weights_only=True)  # said outright, or the environment could turn it off
         except pickle.UnpicklingError as error:
             raise StartupError(f"{path} is damaged or holds more than tensors, so it is not loaded.") from error
         except Exception as error:  # its readers' errors share no narrower base
-            raise StartupError(f"{path} is truncated or damaged; download it again.") from error
+            raise StartupError(f"{path} is truncated or damaged, or is not from torch.save.") from error
         if not isinstance(stored, dict):
             raise StartupError(f"{path} must map names to tensors.")
         self._source = source
         self._tensors = {str(name): each.detach() for name, each in stored.items() if isinstance(each, Tensor)}
+        for name, each in self._tensors.items():
+            if each.layout != torch.strided or each.is_meta or each.is_nested:
+                raise StartupError(f"{name} of {path} is not a dense tensor with values.")
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors

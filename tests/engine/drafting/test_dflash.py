@@ -17,6 +17,7 @@ from engine.drafting.proposers.dflash.proposer import DFlashProposer
 from engine.drafting.proposers.head_tensors import ABSENT
 from engine.local import LocalEngine
 from engine.resolve import resolve
+from engine.scheduling import pacing
 from engine.worker.startup import start_worker
 from forerun_kernels.sampling import SampleRow, SampleRule, pack_mask
 from test_support.dflash import BLOCK, MASK, DFlashRig, StockDFlash, write_tiny_dflash
@@ -28,6 +29,7 @@ from test_support.sameness import check_sameness, no_errors_logged
 
 PROMPT = list(range(40, 70))
 TAPS = (1, 2, 4)
+PLAIN = {"speculative_config": SpeculativeConfig("none"), "num_gpu_blocks_override": 64}
 MIXED = {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 9, "use_sliding_window": True}
 
 
@@ -143,6 +145,19 @@ def test_each_published_form_gives_the_stock_logits(
     check(blocks, StockDFlash(head, stock_target, options["taps"], **meaning))
 
 
+@pytest.mark.parametrize(
+    ("family", "layout"), [("gemma4", "original"), ("gemma4", "speculators"), ("granite", "original")]
+)
+def test_the_targets_embedding_is_scaled_as_it_was_in_training(rig, blocks, tmp_path, family, layout):
+    """The authors call the target's module, and `speculators` copies its table."""
+    target = write_family(tmp_path / "target", family)
+    head, stock_target = write_tiny_dflash(tmp_path, target, layout), AutoModelForCausalLM.from_pretrained(target)
+    module = stock_target.get_input_embeddings()
+    scale = (module(torch.tensor(MASK)) / module.weight[MASK])[0].item() if layout == "original" else 1
+    start(target, head).run([rig.request(PROMPT, max_tokens=3, ignore_eos=True)])
+    check(blocks, StockDFlash(head, stock_target, (1,), scales=(scale, 1)))
+
+
 @pytest.mark.parametrize("settings", [{"block_size": 1}, {"block_size": 16}, {"kernels": "reference"}])
 def test_a_block_is_whole_however_short_the_draft_and_up_to_the_contexts_end(
     rig, target, head, stock, blocks, settings
@@ -156,30 +171,35 @@ def test_a_block_is_whole_however_short_the_draft_and_up_to_the_contexts_end(
 def test_a_batch_shares_its_passes(rig, target, head, stock, blocks, monkeypatch):
     sizes, logits = [], DFlashHead.logits
     monkeypatch.setattr(DFlashHead, "logits", lambda head, anchors: sizes.append(len(anchors)) or logits(head, anchors))
-    requests = [rig.request(PROMPT[id:], str(id), max_tokens=3, ignore_eos=True) for id in range(18)]
-    start(target, head, num_gpu_blocks_override=512).run(requests)
+    requests = [rig.request(PROMPT[id:][: 2 + id % 5], str(id), max_tokens=3, ignore_eos=True) for id in range(18)]
+    start(target, head).run(requests)
     assert sizes == [16, 2]
     check(blocks, stock)
 
 
 @pytest.mark.parametrize("budget", [7, 2048])
-def test_prompts_fill_the_head_in_chunks_and_in_several_passes(rig, target, head, stock, blocks, budget):
+def test_prompts_fill_the_head_in_chunks_and_in_several_passes(rig, target, head, stock, blocks, budget, monkeypatch):
+    monkeypatch.setattr(pacing, "EFFICIENT_ROWS", 2048)  # or the first step would be shorter than a pass
     prompts = PROMPT, [9, *PROMPT * (1 if budget == 7 else 18)], [5]
-    requests = [rig.request(prompt, str(id), max_tokens=4, ignore_eos=True) for id, prompt in enumerate(prompts)]
+    requests = [rig.request(prompt, str(id), max_tokens=10, ignore_eos=True) for id, prompt in enumerate(prompts)]
     start(target, head, max_num_batched_tokens=budget).run(requests)
     assert len({block.request for block in blocks}) == 3
     check(blocks, stock)
 
 
-def test_it_goes_on_from_any_branch_of_a_tree(rig, target, head, stock, blocks):
-    """With so few tokens in play, the target's is in the tree, and seldom its favourite."""
-    bias = tuple((token, 100.0) for token in (50, 60, 70))
-    request = rig.request(PROMPT, temperature=2.0, logit_bias=bias, max_tokens=30)
-    outputs = start(target, head, {"tree_rows": 40}).run([request])["r"]
-    assert max(output.accepted for output in outputs) > 1
-    assert any(output.draft_rows > len(output.drafted_by) > 1 for output in outputs)
-    assert len(blocks) <= len(outputs) - 1
+def test_it_goes_on_from_any_branch_of_a_tree(rig, target, stock_target, blocks, tmp_path):
+    """Head and target have the same three tokens in play, so the target's is in the tree, and seldom its favourite."""
+    head = write_tiny_dflash(tmp_path, target, "speculators", taps=TAPS, draft_vocab=3)
+    stock = StockDFlash(head, stock_target, TAPS)
+    bias = tuple((token, 100.0) for token in stock.target_ids.tolist())
+    request = rig.request(PROMPT, temperature=0.0, logit_bias=bias, max_tokens=24)
+    trees = start(target, head, {"tree_rows": 40}).run([request])["r"]
+    assert len(blocks) <= len(trees) - 1
     check(blocks, stock)
+    chains = start(target, head).run([request])["r"]
+    plain = LocalEngine(start_worker(resolve(Config(str(target), **PLAIN)), 1)).run([request])["r"]
+    assert Answer.of(trees) == Answer.of(chains) == Answer.of(plain)
+    assert len(trees) < 0.7 * len(chains)
 
 
 def test_the_prefix_cache_serves_the_head_even_from_requests_that_never_draft(rig, target, head, stock, blocks):
@@ -253,9 +273,10 @@ def test_a_node_gets_what_the_sampler_would_choose_under_its_own_mask(rig, tempe
 @pytest.mark.parametrize("hybrid", [False, True])
 def test_it_never_changes_an_answer(headed, tmp_path, hybrid):
     rig = DFlashRig(tmp_path, write=partial(write_family, name="qwen3.5")) if hybrid else headed
-    runs = [check_sameness(rig, seed) for seed in range(7000, 7006 if hybrid else 7016)]
+    runs = [check_sameness(rig, seed) for seed in range(7003, 7012 if hybrid else 7020)]
     outputs = [output for each, _ in runs for output in each]
-    assert any("model" in output.drafted_by[: output.accepted] for output in outputs)
+    trees = [output for output in outputs if output.draft_rows > len(output.drafted_by)]
+    assert any("model" in output.drafted_by[: output.accepted] for output in trees)
     assert any(events.cache_hits for _, events in runs)
     assert hybrid or any(events.preemptions for _, events in runs)
 

@@ -53,6 +53,12 @@ def test_a_configuration_that_does_not_fit(rig, tmp_path, layout, keys, cause):
         plan_with(rig, write_tiny_dflash(tmp_path, rig.folder, layout, **keys))
 
 
+def test_a_mask_in_a_file_of_its_own_is_not_ignored(rig, head):
+    (head / "mask_embedding.pt").touch()
+    with pytest.raises(StartupError, match=r"its own mask, in mask_embedding\.pt"):
+        plan_with(rig, head)
+
+
 def test_each_head_names_its_own_method(rig, head):
     with pytest.raises(StartupError, match="is a DFlash head; use dflash"):
         plan_with(rig, head, {"method": "eagle3"})

@@ -20,6 +20,7 @@ from engine.drafting.proposers.ranking import sample_guesses
 from engine.grammar.spec import from_choice
 from engine.local import LocalEngine
 from engine.resolve import resolve
+from engine.scheduling import pacing
 from engine.worker.startup import start_worker
 from test_support.eagle import TAPS, PlainHead, write_tiny_head
 from test_support.engine import Answer, accepted, drafted
@@ -152,7 +153,7 @@ def test_nodes_along_random_paths_see_their_ancestors_and_no_other(rig, target, 
 
     rng, guess = random.Random(0), HeadProposer.guess
     monkeypatch.setattr(HeadProposer, "guess", with_strays)
-    bias = tuple((token, 100.0) for token in plain.target_ids[50:53].tolist())  # so that any branch may be accepted
+    bias = tuple((token, 100.0) for token in plain.target_ids[50:53].tolist())  # so that drafts are accepted
     requests = [rig.request(PROMPT[id:], str(id), temperature=2.0, logit_bias=bias, max_tokens=9) for id in range(2)]
     outputs = start(target, head, {"tree_rows": 12, "num_speculative_tokens": 4}).run(requests)
     assert sum(len(guess.draft) > 2 and set(guess.draft) <= {5, 6, 7} for guess in guesses) > 5
@@ -160,8 +161,24 @@ def test_nodes_along_random_paths_see_their_ancestors_and_no_other(rig, target, 
     check(guesses, plain)
 
 
+def test_it_goes_on_from_any_branch_of_a_tree(rig, target, stock, guesses, tmp_path):
+    """Head and target have the same three tokens in play, so the target's is in the tree, and seldom its favourite."""
+    head = write_tiny_head(tmp_path, target, draft_vocab=3)
+    plain = PlainHead(head, stock, USUAL_TAPS)
+    bias = tuple((token, 100.0) for token in plain.target_ids.tolist())
+    request = rig.request(PROMPT, temperature=0.0, logit_bias=bias, max_tokens=16)
+    trees = start(target, head, {"tree_rows": 12, "num_speculative_tokens": 2}).run([request])["r"]
+    check(guesses, plain)
+    chains = start(target, head, {"num_speculative_tokens": 2}).run([request])["r"]
+    off = Config(str(target), speculative_config=SpeculativeConfig("none"), num_gpu_blocks_override=64)
+    expected = LocalEngine(start_worker(resolve(off), 1)).run([request])["r"]
+    assert Answer.of(trees) == Answer.of(chains) == Answer.of(expected)
+    assert len(trees) < 0.7 * len(chains)
+
+
 @pytest.mark.parametrize("budget", [7, 2048])
-def test_prompts_fill_the_head_in_chunks_and_in_several_passes(rig, target, head, plain, guesses, budget):
+def test_prompts_fill_the_head_in_chunks_and_in_several_passes(rig, target, head, plain, guesses, budget, monkeypatch):
+    monkeypatch.setattr(pacing, "EFFICIENT_ROWS", 2048)  # or the first step would be shorter than a pass
     prompts = PROMPT, [9, *PROMPT * (1 if budget == 7 else 20)], [5]
     requests = [rig.request(prompt, str(id), max_tokens=10, ignore_eos=True) for id, prompt in enumerate(prompts)]
     start(target, head, max_num_batched_tokens=budget).run(requests)
@@ -178,8 +195,8 @@ def test_it_goes_on_after_predicted_tokens_and_after_accepted_drafts(rig, target
     prediction = b"".join(rig.vocabulary.token_bytes[token] for token in answer.tokens[:16]).decode()
     outputs = engine.run([rig.request(PROMPT, "again", prediction=prediction, **options)])["again"]
     assert Answer.of(outputs) == answer
-    places = {(len(guess.tokens), len(guess.draft)) for guess in guesses}
-    assert any(depth > 1 and not {(at, depth - 1), (at, depth - 2)} & places for at, depth in places)
+    print('DBG', unknown, answer.tokens, [(o.drafted_by, o.accepted) for o in outputs], [g.draft for g in guesses])
+    assert any(len(guess.draft) > 1 and guess.draft[-1] not in plain.target_ids for guess in guesses)
     assert max(output.accepted for output in outputs) > 1
     check(guesses, plain)
 
@@ -233,7 +250,8 @@ def test_a_grammar_may_allow_only_tokens_outside_the_draft_vocabulary(rig, targe
 
 def test_it_rests_past_its_own_context(rig, target, head, plain, guesses):
     start(target, head, {"max_model_len": 36}).run([rig.request(PROMPT, max_tokens=12, ignore_eos=True)])
-    assert max(len(guess.tokens) + len(guess.draft) for guess in guesses) == 35
+    assert max(len(guess.tokens) for guess in guesses) == 35
+    assert max(len(guess.tokens) - 1 + len(guess.draft) for guess in guesses) == 36  # the first token has no row
     check(guesses, plain)
 
 

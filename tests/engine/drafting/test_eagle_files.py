@@ -1,5 +1,6 @@
 """A head that cannot draft for the target is refused with a sentence."""
 
+import os
 from fractions import Fraction
 
 import pytest
@@ -53,6 +54,8 @@ def test_a_configuration_that_does_not_fit(rig, tmp_path, keys, cause):
         (lambda path: torch.save({"fc.weight": Fraction(1, 3)}, path), "holds more than tensors"),
         (lambda path: torch.save([torch.ones(1)], path), "must map names to tensors"),
         (lambda path: torch.save({"fc.weight": torch.ones(2, 2)}, path), r"has the shape \[2, 2\]"),
+        (lambda path: torch.save({"fc.weight": torch.ones(64, 128, device="meta")}, path), "not a dense tensor"),
+        (lambda path: torch.save({"fc.weight": torch.ones(64, 128).to_sparse()}, path), "not a dense tensor"),
         (lambda path: torch.save({}, path), r"lack the tensor fc\.weight"),
         (lambda path: path.write_bytes(b"PK\x03\x04" + bytes(40)), "truncated or damaged"),
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "Git LFS pointer"),
@@ -63,6 +66,27 @@ def test_a_pickle_that_is_no_head(rig, head, write, cause):
     write(head / "pytorch_model.bin")
     with pytest.raises(StartupError, match=cause):
         load(rig, head)
+
+
+class MakesFolder:
+    def __init__(self, path):
+        self._path = str(path)
+
+    def __reduce__(self):
+        return os.makedirs, (self._path,)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_pickle_runs_no_code_whatever_the_environment_says(rig, head, monkeypatch, zipped):
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
+    path, trace = head / "pytorch_model.bin", head / "trace"
+    (head / "model.safetensors").unlink()
+    torch.save({"fc.weight": MakesFolder(trace)}, path, _use_new_zipfile_serialization=zipped)
+    with pytest.raises(StartupError, match="holds more than tensors"):
+        load(rig, head)
+    assert not trace.exists()
+    torch.load(path, weights_only=False)
+    assert trace.exists()
 
 
 @pytest.mark.parametrize("d2t", [None, torch.zeros(7).long(), torch.full([200], 345), torch.full([200], -1)])

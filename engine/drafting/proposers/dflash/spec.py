@@ -13,6 +13,7 @@ from engine.plan import Plan
 
 LONGEST_BLOCK = 128
 _OPTIONS = "dflash_config"
+_OWN_MASK = "mask_embedding.pt"
 _ARCHITECTURES = "DFlashDraftModel", "DFlashSpeculator", "DFlashQwen3ForCausalLM", "Qwen3ForCausalLM"
 # DFlash 2, DSpark, Domino and others have the same tensors and some more, so they would load, and guess badly.
 _OF_RELATIVES = "conv_kernel_size", "selector_rank", "markov_rank", "projector_type", "attention_value_scale"
@@ -48,12 +49,12 @@ def read_dflash(files: ModelFiles, plan: Plan) -> DFlashSpec:
     """Raises `StartupError` for a head that cannot draft."""
     config = HeadConfig(files, plan, "DFlash", _OPTIONS)
     keys = config.keys
-    _refuse_relatives(config)
+    _refuse_relatives(config, files)
     window_key = "swa_window_size" if keys.get("swa_window_size") else "sliding_window"
     windows = config.windows(SLIDING if keys.flag("use_swa") else FULL, window_key)
     model = replace(
         config.model("qwen3", windows),  # whichever family `speculators` took the sizes from
-        embedding_scale=keys.number("input_embedding_scale", 1),
+        embedding_scale=keys.number("input_embedding_scale", _usual_embedding_scale(config, plan.target)),
         logit_scale=keys.number("output_multiplier", 1),
         logit_cap=keys.number("final_logit_softcapping") if keys.get("final_logit_softcapping") else 0.0,
     )
@@ -69,12 +70,20 @@ def read_dflash(files: ModelFiles, plan: Plan) -> DFlashSpec:
     )
 
 
-def _refuse_relatives(config: HeadConfig) -> None:
+def _refuse_relatives(config: HeadConfig, files: ModelFiles) -> None:
     config.keys.require("architectures", *([name] for name in _ARCHITECTURES))
     for key in _OF_RELATIVES:
         config.keys.require(key, 0)
     config.keys.require("attention_sink_bias", False)
     config.keys.require("is_neox_style", True)
+    if files.find(_OWN_MASK):
+        raise StartupError(f"{config.name} has learnt its own mask, in {_OWN_MASK}, which is not supported.")
+
+
+def _usual_embedding_scale(config: HeadConfig, target: ModelSpec) -> float:
+    """`speculators` reads the target's table. The authors call its module, which scales in Gemma but not in Granite."""
+    as_gemma = target.embedding_scale == target.hidden**0.5
+    return target.embedding_scale if as_gemma and not config.of_speculators else 1.0
 
 
 def _taps(config: HeadConfig, target: ModelSpec) -> tuple[int, ...]:
