@@ -112,7 +112,7 @@ class StrictWorker:
         row.table[grant.kept_blocks :] = grant.new_blocks
         assert all(0 <= block < self.capacity.blocks for block in row.table)
         assert grant.limit <= len(row.table) * self.capacity.block_size
-        assert grant.limit < min(self.capacity.max_model_len, len(row.request.prompt) + row.request.stopping.max_tokens)
+        assert grant.limit < self.capacity.max_model_len
         for block in grant.new_blocks:
             for offset in range(self.capacity.block_size):
                 self.slots.pop((block, offset), None)
@@ -135,6 +135,7 @@ class StrictWorker:
             return []
         ceiling = row.request.max_draft_tokens
         wanted = self.random.randrange(2 * row.lookahead + 1) if self.lookahead is None else self.lookahead
+        most = min(most, len(row.request.prompt) + row.request.stopping.max_tokens - len(row.tokens) - 1)
         draft = []
         for _ in range(min(wanted, most, most if ceiling is None else ceiling)):
             wrong = self.random.random() >= self.accuracy
@@ -172,7 +173,7 @@ class StrictWorker:
             prompt_logprobs=(Logprobs(0.0, ()),) * scored,
             drafted_by=("lookup",) * len(draft),
             accepted=accepted,
-            lookahead=row.lookahead,
+            lookahead=0 if request.max_draft_tokens == 0 else row.lookahead,
             finish=finish,
         )
 

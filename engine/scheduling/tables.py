@@ -133,10 +133,10 @@ class Tables:
         return Supply.READY if count <= free and lent <= self._reserve else Supply.LENT
 
     def _lent(self) -> int:
-        """Blocks that running requests hold beyond their known tokens and their next row."""
+        """Blocks that running requests hold beyond their known tokens and their next row, if they have one."""
         size, lent = self._block_size, 0
         for entry in self._running:
-            beyond = len(entry.blocks) - entry.planned // size - 1
+            beyond = len(entry.blocks) - min(entry.planned, entry.end - 1) // size - 1
             if beyond > 0 and entry.backlog <= 1:
                 lent += beyond
         return lent
