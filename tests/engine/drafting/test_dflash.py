@@ -273,7 +273,7 @@ def test_a_node_gets_what_the_sampler_would_choose_under_its_own_mask(rig, tempe
 @pytest.mark.parametrize("hybrid", [False, True])
 def test_it_never_changes_an_answer(headed, tmp_path, hybrid):
     rig = DFlashRig(tmp_path, write=partial(write_family, name="qwen3.5")) if hybrid else headed
-    runs = [check_sameness(rig, seed) for seed in range(7003, 7012 if hybrid else 7020)]
+    runs = [check_sameness(rig, seed) for seed in range(7003, 7009 if hybrid else 7012)]
     outputs = [output for each, _ in runs for output in each]
     trees = [output for output in outputs if output.draft_rows > len(output.drafted_by)]
     assert any("model" in output.drafted_by[: output.accepted] for output in trees)

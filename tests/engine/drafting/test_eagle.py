@@ -180,7 +180,8 @@ def test_it_goes_on_from_any_branch_of_a_tree(rig, target, stock, guesses, tmp_p
 def test_prompts_fill_the_head_in_chunks_and_in_several_passes(rig, target, head, plain, guesses, budget, monkeypatch):
     monkeypatch.setattr(pacing, "EFFICIENT_ROWS", 2048)  # or the first step would be shorter than a pass
     prompts = PROMPT, [9, *PROMPT * (1 if budget == 7 else 20)], [5]
-    requests = [rig.request(prompt, str(id), max_tokens=10, ignore_eos=True) for id, prompt in enumerate(prompts)]
+    options = {"max_tokens": 10 if budget == 7 else 4, "ignore_eos": True}  # nothing is drafted while prompts compete
+    requests = [rig.request(prompt, str(id), **options) for id, prompt in enumerate(prompts)]
     start(target, head, max_num_batched_tokens=budget).run(requests)
     assert len({guess.request for guess in guesses}) == 3
     check(guesses, plain)
@@ -195,9 +196,8 @@ def test_it_goes_on_after_predicted_tokens_and_after_accepted_drafts(rig, target
     prediction = b"".join(rig.vocabulary.token_bytes[token] for token in answer.tokens[:16]).decode()
     outputs = engine.run([rig.request(PROMPT, "again", prediction=prediction, **options)])["again"]
     assert Answer.of(outputs) == answer
-    print('DBG', unknown, answer.tokens, [(o.drafted_by, o.accepted) for o in outputs], [g.draft for g in guesses])
-    assert any(len(guess.draft) > 1 and guess.draft[-1] not in plain.target_ids for guess in guesses)
-    assert max(output.accepted for output in outputs) > 1
+    leap = next(at for at, output in enumerate(outputs) if output.drafted_by[: output.accepted].count("prediction") > 1)
+    assert any("model" in output.drafted_by for output in outputs[leap + 1 :])
     check(guesses, plain)
 
 
