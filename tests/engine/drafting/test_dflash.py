@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from engine.config import Config, SpeculativeConfig
@@ -20,7 +21,7 @@ from engine.resolve import resolve
 from engine.scheduling import pacing
 from engine.worker.startup import start_worker
 from forerun_kernels.sampling import SampleRow, SampleRule, pack_mask
-from test_support.dflash import BLOCK, MASK, DFlashRig, StockDFlash, write_tiny_dflash
+from test_support.dflash import BLOCK, LAYERS, MASK, DFlashRig, StockDFlash, write_tiny_dflash
 from test_support.engine import Answer, accepted, drafted
 from test_support.families import write_family
 from test_support.models import write_tiny_model
@@ -168,6 +169,19 @@ def test_a_block_is_whole_however_short_the_draft_and_up_to_the_contexts_end(
     check(blocks, stock)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 3e-4), ("bfloat16", 0.1)])
+def test_attention_of_the_published_size(rig, target, stock_target, blocks, tmp_path, monkeypatch, dtype, tolerance):
+    """A block folds into one row of 512 query heads, far more than any target gives the kernel."""
+    monkeypatch.setattr("test_support.dflash.BLOCK", 16)
+    for key, size in {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}.items():
+        monkeypatch.setitem(LAYERS, key, size)
+    head = write_tiny_dflash(tmp_path, target, taps=TAPS)
+    engine = start(target, head, {"num_speculative_tokens": 15}, dtype=dtype, block_size=16)
+    engine.run([rig.request(PROMPT[id:], str(id), max_tokens=3, ignore_eos=True) for id in range(2)])
+    assert {len(block.logits) for block in blocks} == {15}
+    check(blocks, StockDFlash(head, stock_target, TAPS), tolerance)
+
+
 def test_a_batch_shares_its_passes(rig, target, head, stock, blocks, monkeypatch):
     sizes, logits = [], DFlashHead.logits
     monkeypatch.setattr(DFlashHead, "logits", lambda head, anchors: sizes.append(len(anchors)) or logits(head, anchors))
@@ -288,6 +302,17 @@ def test_a_head_that_fails_costs_only_the_drafts(headed, monkeypatch, caplog, me
     outputs = headed.engine(model="dflash").run([request])["r"]
     assert (Answer.of(outputs), drafted(outputs)) == (headed.plain(request), 0)
     assert "ZeroDivisionError" in caplog.text
+
+
+def test_a_head_whose_logits_are_not_finite_costs_only_the_drafts(rig, target, blocks, tmp_path):
+    path = write_tiny_dflash(tmp_path, target, taps=TAPS) / "model.safetensors"
+    tensors = {name: each.clone() for name, each in load_file(path).items()}
+    save_file(tensors | {"hidden_norm.weight": tensors["hidden_norm.weight"] * torch.nan}, path)
+    options = {"temperature": 1.0, "max_tokens": 5, "ignore_eos": True}
+    engine = start(target, tmp_path, {"tree_rows": 8})
+    outputs = engine.run([rig.request(PROMPT, **options), rig.request(PROMPT, "plain", max_draft_tokens=0, **options)])
+    assert blocks[0].logits.isnan().all()
+    assert (Answer.of(outputs["r"]), drafted(outputs["r"])) == (Answer.of(outputs["plain"]), 0)
 
 
 def test_nothing_is_kept_of_a_request_that_has_ended(headed, monkeypatch):

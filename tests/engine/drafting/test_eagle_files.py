@@ -1,5 +1,6 @@
 """A head that cannot draft for the target is refused with a sentence."""
 
+import json
 import os
 from fractions import Fraction
 
@@ -39,12 +40,21 @@ def head(rig, tmp_path):
         ({"vocab_size": 600}, "vocab_size 600, but .* has 64 and 544"),
         ({"num_hidden_layers": 2}, "has 2 layers, and only one"),
         ({"draft_vocab_size": 545, TAPS: [0, 1]}, "draft_vocab_size .* from 1 to 544"),
+        ({"fc_norm": True, "norm_before_fc": True, TAPS: [0, 1]}, "norm_before_fc to True, which is not supported"),
         ({"speculators_model_type": "medusa"}, "'medusa'; only eagle3"),
     ],
 )
 def test_a_configuration_that_does_not_fit(rig, tmp_path, keys, cause):
     with pytest.raises(StartupError, match=cause):
         load(rig, write_tiny_head(tmp_path, rig.folder, **keys))
+
+
+@pytest.mark.parametrize("key", ["norm_before_fc", "fc_norm"])
+def test_a_norm_that_the_configuration_does_not_name_is_not_ignored(rig, tmp_path, key):
+    path = write_tiny_head(tmp_path, rig.folder, **{TAPS: [0, 1], key: True}) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {key: False}))
+    with pytest.raises(StartupError, match=f"must set {key}"):
+        load(rig, tmp_path)
 
 
 @pytest.mark.parametrize(

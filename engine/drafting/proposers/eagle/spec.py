@@ -76,5 +76,6 @@ def _layer(config: HeadConfig) -> ModelSpec:
 
 def _tap_norms(keys: ModelConfig, taps: int) -> tuple[str, ...]:
     if keys.flag("fc_norm"):
+        keys.require("norm_before_fc", False)
         return tuple(f"fc_norm.{index}" for index in range(taps))
     return ("input_norm",) if keys.flag("norm_before_fc") else ()

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from engine.drafting.proposers.eagle.spec import EagleSpec
 from engine.drafting.proposers.head_tensors import HeadTensors, OutputHead
+from engine.errors import StartupError
 from engine.model.weights import Weights
 from engine.plan import Plan
 from forerun_kernels.protocol import Kernels, Matrix
@@ -32,6 +33,9 @@ class EagleWeights(NamedTuple):
 
 def load_eagle_weights(spec: EagleSpec, plan: Plan, kernels: Kernels[Any, Any], target: Weights) -> EagleWeights:
     own, hidden, inner = HeadTensors(spec.layer, plan, kernels, target), spec.layer.hidden, spec.feed_forward.width
+    for norm, key in ("input_norm", "norm_before_fc"), ("fc_norm.0", "fc_norm"):
+        if norm in own and norm not in spec.tap_norms:  # it would load, and guess badly
+            raise StartupError(f"{spec.layer.source} has the tensor {norm}.weight, so its config.json must set {key}.")
     name = "midlayer" if "midlayer.hidden_norm" in own else "layers.0"
     attention, mlp = f"{name}.self_attn", f"{name}.mlp"
     size = spec.attention.head_dim
