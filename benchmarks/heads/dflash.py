@@ -72,7 +72,7 @@ def _of_the_authors(bench: Bench) -> Case:
     head = reloaded(DFlashDraftModel, converted)
     miswirings: dict[str, dict[str, Any]] = {
         "taps reversed": {"dflash_config": own | {"target_layer_ids": own["target_layer_ids"][::-1]}},
-        "taps one early": {"dflash_config": own | {"target_layer_ids": [tap - 1 for tap in own["target_layer_ids"]]}},
+        "taps one late": {"dflash_config": own | {"target_layer_ids": _TAPS}},
     }
     return Case("authors', not causal", folder, partial(_hits, bench, head), miswirings)
 
