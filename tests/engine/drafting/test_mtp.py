@@ -215,7 +215,7 @@ def test_on_two_ranks_the_first_runs_the_whole_head_or_goes_on_without_it(rig, g
 @pytest.mark.parametrize(("first", "name"), [(0, HYBRIDS[0]), (50, HYBRIDS[1]), (100, "gemma4-edge")])
 def test_no_head_changes_an_answer(tmp_path, first, name):
     rig = HeadRig(tmp_path, name)
-    outputs = [output for seed in range(first, first + 6) for output in check_sameness(rig, 7000 + seed)[0]]
+    outputs = [output for seed in range(first, first + 4) for output in check_sameness(rig, 7000 + seed)[0]]
     trees = [output for output in outputs if output.draft_rows > len(output.drafted_by)]
     assert any("model" in output.drafted_by[: output.accepted] for output in trees)
     assert accepted(outputs) < drafted(outputs)

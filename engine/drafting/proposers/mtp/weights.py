@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, cast
 from torch import Tensor
 
 from engine.checkpoint.layers import Attention, Projection
-from engine.checkpoint.projections import Cut
+from engine.checkpoint.projections import Cut, Weight
 from engine.checkpoint.spec import ModelSpec
 from engine.model.layers.layer import Layer
-from engine.model.loader import Loader, round_matrix
+from engine.model.loader import Loader, Rounding, round_matrix
 from engine.model.shard import WHOLE
 from engine.model.weights import Weights, draft_bits, open_checkpoint
 from engine.plan import Plan
@@ -39,10 +39,16 @@ class MtpWeights:
         return inner.nbytes + sum(each.nbytes for each in own.values())
 
 
+class _MixedLoader(Loader):
+    """Rounds only the matrices that are stored as floats, as a head often is in a quantized checkpoint."""
+
+    def _pack(self, weight: Weight, bias: Tensor | None, rounding: Rounding | None) -> Matrix:
+        return super()._pack(weight, bias, rounding if isinstance(weight, Tensor) else None)
+
+
 def open_loader(spec: ModelSpec, plan: Plan, kernels: Kernels[Any, Any], bits: int | None) -> Loader:
-    """It rounds the matrices that are stored unquantized, as a head often is in a quantized checkpoint."""
     rounding = partial(round_matrix, kernels=kernels, bits=bits) if bits else None
-    return Loader(open_checkpoint(spec, plan.config, bits), kernels, WHOLE, rounding, rounding)
+    return _MixedLoader(open_checkpoint(spec, plan.config, bits), kernels, WHOLE, rounding, rounding)
 
 
 def load_mtp_weights(spec: ModelSpec, plan: Plan, kernels: Kernels[Any, Any], target: Weights) -> MtpWeights:
