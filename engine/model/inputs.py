@@ -173,9 +173,10 @@ class Inputs:
 
     def _stage_paths(self, parents: Sequence[int], end_slot: int, nodes: int, end: int) -> None:
         """For the `nodes` rows before the row `end`."""
-        positions, detours = (each[len(parents) - nodes :] for each in trace_paths(parents, end_slot))
-        self._positions[end - nodes : end] = positions
-        for row, detour in enumerate(detours, end - nodes):
+        positions, detours = trace_paths(parents, end_slot)
+        first = len(parents) - nodes
+        self._positions[end - nodes : end] = positions[first:]
+        for row, detour in enumerate(detours[first:], end - nodes):
             if detour:
                 self._detours[row, : 1 + len(detour)] = len(detour), *detour
                 self._detoured = end

@@ -62,9 +62,9 @@ def _cases(rng: np.random.Generator) -> Iterator[tuple[str, Callable[[Kernels[An
         yield f"the product with FP{bits} weights", partial(_linear, x, minifloats)
     gate_ups, downs = floats(2, 64, 40).bfloat16(), floats(2, 40, 32).bfloat16()
     yield "the mixture of experts", partial(_experts, x[:, :40], x[:, 40:42], gate_ups, downs)
-    operands = 30 * x[:, :_HEAD_DIM], *floats(2, _CONTEXT, _HEAD_DIM)
-    yield "attention", partial(_attention, *operands)
-    yield "a tree's attention", partial(_tree_attention, *operands)
+    queries, (keys, values) = 30 * x[:, :_HEAD_DIM], floats(2, _CONTEXT, _HEAD_DIM)
+    yield "attention", partial(_attention, queries, keys, values)
+    yield "a tree's attention", partial(_tree_attention, queries, keys, values)
 
 
 def _linear(x: Tensor, weight: Tensor | Quantized | Minifloats, kernels: Kernels[Any, Any]) -> Run:

@@ -65,7 +65,7 @@ def _convolve(
     for age in tl.static_range(1, TAPS):
         line = states + ((source + 1) * (taps - 1) - age) * width
         stored = column < tl.where((source >= 0) & (age < taps), width, 0)
-        earlier += (tl.load(line + column, stored, 0.0),)
+        earlier += (tl.load(line + column, stored, 0.0),)  # type: ignore[assignment]
     tl.debug_barrier()  # every thread has read the state before any overwrites it
     branches = _branches(skips, first, count)
     for done in range(0, count, ROWS):
