@@ -107,7 +107,8 @@ def test_each_qwen_gives_the_reference_logits_along_a_trees_paths(rig, guesses, 
         ("gemma4-unified", {}),
     ],
 )
-def test_each_gemma_assistant_does_too(rig, guesses, tmp_path, name, keys):
+def test_each_gemma_assistant_does_too(rig, guesses, monkeypatch, tmp_path, name, keys):
+    monkeypatch.setattr(assistant, "_GATHERED_ROWS", 3)  # fewer than a level has
     target = load_target(write_family(tmp_path, name, vocab_size=544))
     head = randomized(GemmaHead(target, **keys))
     head.save(tmp_path / "assistant")

@@ -24,6 +24,8 @@ from engine.model.layers import context as layers
 ABSENT = -1e4
 """The logit of a token outside the chosen clusters. It is finite, since a grammar may allow no other."""
 
+_GATHERED_ROWS = 8  # at a time, since the vectors of one row's chosen tokens take megabytes
+
 
 @dataclass
 class _Reading:
@@ -126,6 +128,8 @@ class AssistantProposer:
             return logits
         kernels.linear(normed, clusters.centroids, scores := normed.new_empty(rows, len(clusters.tokens)))
         tokens = clusters.tokens[scores.topk(clusters.top_k).indices].flatten(1)
-        kernels.embed(head, tokens.flatten(), vectors := normed.new_empty(tokens.numel(), width))
-        chosen = (vectors.view(rows, -1, width) @ normed[:, :, None])[:, :, 0]
+        chosen = normed.new_empty(tokens.shape)
+        for ids, states, out in zip(*(each.split(_GATHERED_ROWS) for each in (tokens, normed, chosen)), strict=True):
+            kernels.embed(head, ids.flatten(), vectors := normed.new_empty(ids.numel(), width))
+            out.copy_((vectors.view(len(ids), -1, width) @ states[:, :, None])[:, :, 0])
         return normed.new_full((rows, head.outputs), ABSENT).scatter_(1, tokens.long(), chosen)
