@@ -30,6 +30,7 @@ from test_support.mtp import GemmaHead, QwenHead, load_target, rewrite
 
 _SYMBOLS, _FIRST_SYMBOL, _LENGTH, _PROMPT, _VOCAB = 12, 40, 24, 4, 544
 _BATCH, _LESSONS, _PROMPTS, _RATE = 16, 512, 200, 6e-3
+_SLIPS = 0.25  # of an assistant's lessons, or it learns to infer its own token from the target's KV
 _MOST_GAP, _LEAST_LEAD = 0.02, 0.1
 
 _TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
@@ -44,12 +45,14 @@ class Head(NamedTuple):
     guess: Callable[[Tensor], Tensor]  # by the reference: for [texts, length], column p guesses the token at p + 2
 
 
-def _text(count: int) -> Tensor:
+def _text(count: int, slips: float = 0.0) -> Tensor:
     """A token follows from the first and the third before it, so a head needs its attention too."""
     table = torch.randint(_SYMBOLS, (_SYMBOLS, _SYMBOLS), generator=torch.Generator().manual_seed(0))
     tokens = torch.randint(_SYMBOLS, (count, _LENGTH))
     for at in range(3, _LENGTH):
         tokens[:, at] = table[tokens[:, at - 1], tokens[:, at - 3]]
+        if slips:
+            tokens[:, at] = torch.randint(_SYMBOLS, (count,)).where(torch.rand(count) < slips, tokens[:, at])
     return tokens + _FIRST_SYMBOL
 
 
@@ -107,7 +110,7 @@ def _assistant(target: Any, folder: Path, steps: int, keys: dict[str, Any]) -> H
         cluster_of = order.argsort() // clusters.vocab_size_per_centroid
 
     def loss() -> Tensor:
-        tokens = _text(_BATCH)
+        tokens = _text(_BATCH, _SLIPS)
         outputs, labels = head.first_outputs(target, tokens)[:, 1:-1], tokens[:, 3:]
         of_clusters = _loss(clusters.centroids(outputs), cluster_of[labels]) if clusters else 0
         return _loss(head.assistant.lm_head(outputs), labels) + of_clusters
@@ -153,7 +156,7 @@ def _blind(tensors: Tensors) -> Tensors:
     return tensors | {name: 0 * each for name, each in tensors.items() if name.startswith(own) and ".q_proj." in name}
 
 
-def _prove(kind: str, folder: Path, steps: int) -> list[str]:
+def _prove(kind: str, folder: Path, target_steps: int, steps: int) -> list[str]:
     """Prints a row of the table, and returns the failures."""
 
     def acceptance(head: Path, rounded: bool = False) -> float:
@@ -161,7 +164,7 @@ def _prove(kind: str, folder: Path, steps: int) -> list[str]:
         return float(right[drafted].float().mean())
 
     torch.manual_seed(0)
-    target = _trained_target(kind, folder, steps)
+    target = _trained_target(kind, folder, target_steps)
     if kind in HYBRIDS:
         head = _qwen_head(target, folder, steps)
     else:
@@ -170,13 +173,18 @@ def _prove(kind: str, folder: Path, steps: int) -> list[str]:
     answers, drafted, right = _drafts(folder, head.folder, prompts, rounded=False)
     with torch.no_grad():
         hits = head.guess(answers) == answers[:, 2:]
-    ours, theirs = float(right[drafted].float().mean()), float(hits[drafted[:, 2:]].float().mean())
+    right, hits = right[drafted], hits[drafted[:, 2:]]
+    ours, theirs = float(right.float().mean()), float(hits.float().mean())
     miswired = []
     for change in _swap_halves, _blind:
         rewrite(copy := shutil.copytree(head.folder, folder.with_name(kind + change.__name__)), change)
         miswired.append(acceptance(copy))
     shares = theirs, ours, acceptance(head.folder, rounded=True), *miswired
-    print(f"| {kind} | {int(drafted.sum()):,} |", *(f"{share:.1%} |" for share in shares), flush=True)
+    print(
+        f"| {kind} | {len(right):,} | {int((right != hits).sum())} |",
+        *(f"{share:.1%} |" for share in shares),
+        flush=True,
+    )
     failures = []
     if not abs(ours - theirs) <= _MOST_GAP:
         failures.append(f"{kind}: forerun is not within {_MOST_GAP:.0%} of the reference.")
@@ -188,14 +196,17 @@ def _prove(kind: str, folder: Path, steps: int) -> list[str]:
 def main() -> None:
     parser, kinds = argparse.ArgumentParser(description=__doc__), (*HYBRIDS, *_ASSISTANTS)
     parser.add_argument("--kinds", nargs="+", choices=kinds, default=kinds, help="The default is all.")
-    parser.add_argument("--steps", type=int, default=250, help="Of training, for each target and each head.")
+    parser.add_argument("--target-steps", type=int, default=250, help="Of training, for each target.")
+    # A head that is always right has margins that would hide a small fault.
+    parser.add_argument("--steps", type=int, default=120, help="Of training, for each head.")
     options = parser.parse_args()
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
-    print("| kind | drafts | reference | forerun | rounded | halves swapped | blind attention |")
-    print("| --- " * 7 + "|")
+    print("| kind | drafts | verdicts that differ | reference | forerun | rounded | halves swapped | blind attention |")
+    print("| --- " * 8 + "|")
     with tempfile.TemporaryDirectory() as scratch:
-        failures = [each for kind in options.kinds for each in _prove(kind, Path(scratch, kind), options.steps)]
+        steps = options.target_steps, options.steps
+        failures = [each for kind in options.kinds for each in _prove(kind, Path(scratch, kind), *steps)]
     sys.exit("\n".join(failures) or None)
 
 
