@@ -24,8 +24,8 @@ def load_draft(plan: Plan, rank: Rank, target: Weights, spare_bytes: int | None)
     config, draft = plan.config.speculative_config, plan.draft
     if draft is None or config.num_speculative_tokens == 0:
         return LoadedDraft(f"no draft model, as the method is {config.method}")
-    if rank.shard.rank >= draft.ranks:
-        return LoadedDraft("the draft model runs on rank 0")
+    if rank.shard.rank >= draft.ranks:  # a tap of the last output changes the rows that the ranks add up
+        return LoadedDraft("the draft model runs on rank 0", taps=draft.taps)
     (entry,) = (entry for entry in turned_on(draft.method) if entry.loads is not Loads.NOTHING)
     loader: DraftLoader = entry.load()()
     return loader.load(plan, draft, rank, target, spare_bytes)

@@ -28,6 +28,7 @@ class Decoder(ForwardPass):
     """Runs a model over flat batches. Several decoders may share one cache, as the target and its `self` draft do.
 
     After `forward`, `tapped` is float32 [rows, len(taps) * hidden]: the residual stream before the layers `taps`.
+    The number of layers stands for the last one's output.
     """
 
     def __post_init__(self) -> None:

@@ -36,7 +36,7 @@ class ForwardPass:
 
     def __post_init__(self) -> None:
         spec, shard, device = self.spec, self.group.shard if self.group else WHOLE, self.kernels.device
-        if not all(0 <= tap < len(spec.layers) for tap in self.taps):
+        if not all(0 <= tap <= len(spec.layers) for tap in self.taps):
             raise ValueError(f"The taps {self.taps} are not all among {len(spec.layers)} layers.")
         self._vocab, self._scored = shard.part(spec.vocab), shard.part(spec.logits)
         self._group = self.group if shard.size > 1 else None
@@ -56,16 +56,24 @@ class ForwardPass:
             if index in self.taps:
                 yield Stage(partial(self._tap, index, context.stream))
             yield from layer.mixer.stages(context, context.stream)
-            if index < len(layers) - 1 or wanted is None:
+            if index < len(layers) - 1:
                 yield from layer.row_stages(context)
-            elif len(wanted) == 0:
+        # Once the last KV is stored, only the rows that want logits matter, unless the last output is tapped.
+        last, tapped = layers[-1], len(layers) in self.taps
+        if wanted is not None and len(wanted) == 0 and not tapped:
+            return
+        if every_row := wanted is None or tapped or last.embedding:  # which goes by the pass's tokens
+            yield from last.row_stages(context)
+        if tapped:
+            yield Stage(partial(self._tap, len(layers), context.stream))
+        if wanted is not None:
+            if len(wanted) == 0:
                 return
-            else:  # once the last KV is stored, only the rows that want logits matter
-                kept = context._replace(stream=context.buffer("wanted", self.spec.hidden)[: len(wanted)])
-                take = Stage(partial(self.kernels.take_rows, context.stream, wanted, kept.stream))
-                # A layer's own embedding goes by the pass's tokens.
-                yield from (*layer.row_stages(context), take) if layer.embedding else (take, *layer.row_stages(kept))
-                context = kept
+            kept = context.buffer("wanted", self.spec.hidden)[: len(wanted)]
+            yield Stage(partial(self.kernels.take_rows, context.stream, wanted, kept))
+            context = context._replace(stream=kept)
+        if not every_row:
+            yield from last.row_stages(context)
         yield from self._score(context, logits)
 
     def replay_stages(self, batch: Batch) -> Iterator[Stage]:

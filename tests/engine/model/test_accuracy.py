@@ -165,3 +165,15 @@ def test_taps_are_the_inputs_of_their_layers_for_every_row(tmp_path, kernels, lo
     decoder.forward([Span(tokens, 0, range(64), logits)])
     expected = torch.cat([states.hidden_states[tap][0] for tap in taps], dim=1)
     torch.testing.assert_close(decoder.tapped, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("count", "logits"), [(1, 1), (48, 0), (200, 1), (600, 3)])
+def test_the_last_output_is_tapped_for_every_row_and_changes_no_logit(tmp_path, kernels, load_decoder, count, logits):
+    folder, tokens = write_tiny_model(tmp_path, num_hidden_layers=3, max_position_embeddings=600), (TOKENS * 13)[:count]
+    model, outputs = AutoModelForCausalLM.from_pretrained(folder), []
+    with torch.no_grad(), model.model.norm.register_forward_pre_hook(lambda _, inputs: outputs.append(inputs[0][0])):
+        model(torch.tensor([tokens]))
+    tapping, plain = load_decoder(folder, kernels, taps=(3,)), load_decoder(folder, kernels)
+    spans = [Span(tokens, 0, range(64), logits)]
+    assert torch.equal(tapping.forward(spans), plain.forward(spans))
+    torch.testing.assert_close(tapping.tapped, outputs[0], atol=1e-3, rtol=0)
