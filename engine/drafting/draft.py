@@ -26,7 +26,9 @@ class Draft:
         self._acceptance = acceptance
         self.restart(0, 0)
 
-    def restart(self, most_depth: int, most_nodes: int) -> None:
+    def restart(self, most_depth: int, most_nodes: int, guesses: bool = True) -> None:
+        """Without `guesses` the free proposers are not asked, and only a draft model can fill it."""
+        self.guesses = guesses
         self.most_depth, self.most_nodes = min(most_depth, most_nodes), most_nodes
         self.root = Node()
         self.chosen: list[Node] = []  # in the order of their choice, so by falling reach
@@ -50,7 +52,7 @@ class Draft:
         if node.guessed is not None or not self._visit(node):
             return
         node.guessed = []
-        for name, guesser in self._guessers:
+        for name, guesser in self._guessers if self.guesses else ():
             try:
                 if guesses := guesser.guess():
                     node.guessed.append((name, guesses))

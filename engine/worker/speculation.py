@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 from engine.config import SpeculativeConfig
@@ -12,6 +12,7 @@ from engine.drafting.cost import Work
 from engine.drafting.draft import Draft
 from engine.drafting.grower import Grower
 from engine.drafting.interface import RANKED_TOKENS, Clock, Computed, DraftModel, Labelled, Learner, Ranking
+from engine.drafting.pauses import Pause, Pauses
 from engine.model.decoder import Span
 from engine.protocol import Output
 from engine.worker.generation import Generation
@@ -35,6 +36,7 @@ class _Drafting:
     ceiling: int
     lookahead: float
     failures: int = 0
+    pause: Pause = field(default_factory=Pause)
 
 
 class Speculation:
@@ -57,6 +59,9 @@ class Speculation:
         slots = self._slots(self._ceiling)
         self.first_lookahead = min(slots, _USUAL_LOOKAHEAD) if config.adaptive else slots
         self._drafting: dict[Generation, _Drafting] = {}
+        self._pauses = Pauses()
+        self._drafted: dict[Pause, bool] = {}  # in this step
+        self._guess_seconds = 0.0  # that one request's root takes in this step, to guess at and to learn from
 
     def admit(self, generation: Generation) -> None:
         own = generation.request.max_draft_tokens
@@ -87,17 +92,22 @@ class Speculation:
         for turn in () if resting else turns:
             if (drafting := self._drafting.get(turn.generation)) and not turn.generation.is_dear:
                 depth = min(turn.most_depth, drafting.ceiling)
-                drafting.draft.restart(depth, min(turn.lookahead, self._tree_rows or depth))
-                if drafting.draft.most_depth > 0:
+                nodes = min(turn.lookahead, self._tree_rows or depth)
+                drafting.draft.restart(depth, nodes, self._pauses.is_over(drafting.pause))
+                if drafting.draft.most_depth > 0 and (drafting.draft.guesses or self._model):
                     drafts[turn] = drafting.draft
+        self._drafted = {}
         try:
+            guessing = sum(draft.guesses for draft in drafts.values())
+            self._guess_seconds = self._grower.plant(list(drafts.values())) / max(1, guessing)
             self._grower.grow(list(drafts.values()))
             trees = [draft.finish() for draft in drafts.values()]
         except Exception:
             self._recover(turns)
             return
-        for turn, tree in zip(drafts, trees, strict=True):
-            turn.tree, turn.ranked = tree, RANKED_TOKENS if self._learners else 0
+        for (turn, draft), tree in zip(drafts.items(), trees, strict=True):
+            turn.tree, turn.ranked = tree, RANKED_TOKENS if self._learners and (draft.guesses or tree) else 0
+            self._drafted[self._drafting[turn.generation].pause] = bool(tree)
 
     def study(self, turns: Sequence[Turn], spans: Sequence[Span], sampled: Sequence[Sampled]) -> float:
         """Show the proposers that learn what the target made of each row. Returns the seconds that this took."""
@@ -114,7 +124,9 @@ class Speculation:
         for learner in self._learners:
             with contained(_LOST_TRACK):
                 learner.learn(rankings)
-        return self._clock() - started
+        seconds = self._clock() - started
+        self._guess_seconds += seconds / len(rankings)
+        return seconds
 
     def settle(self, generation: Generation, output: Output) -> Output:
         """Learn from what was committed, and add the lookahead that the request could use next."""
@@ -150,6 +162,8 @@ class Speculation:
     def end_step(self, spans: Sequence[Span], outputs: Sequence[Output], seconds: float, proposing: float) -> None:
         work = Work.of((span.start, len(span.tokens)) for span in spans)
         self.controller.end_step(work, seconds, proposing, sum(len(output.tokens) for output in outputs))
+        priced = self.controller.adaptive and seconds > 0
+        self._pauses.end_step(self._drafted, self._guess_seconds * len(self._drafting) / seconds if priced else 0.0)
 
     def _slots(self, ceiling: int) -> int:
         """The most that a draft of this depth can use."""

@@ -1,0 +1,67 @@
+"""Guessing for requests that never draft costs a batch little, even beside one that always does."""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+from engine.drafting.interface import Guess
+from test_support.engine import accepted, drafted
+from test_support.simulation import RIGHT, Machine, Modelling, Simulation
+
+STREAMS, PROMPT = 32, 16
+
+
+@dataclass
+class Costly:
+    """Has no guess for any request but the first, before the position `wakes_at`. For all, it takes 16% of a step."""
+
+    machine: Machine
+    wakes_at: int = 1 << 30
+    name = "lookup"
+
+    def begin(self, context):
+        def guess():
+            self.machine.now += 0.005
+            knows = context.request.id == "0" or len(context.tokens) >= self.wakes_at
+            return [Guess(RIGHT, None, 0.9)] if knows else []
+
+        return SimpleNamespace(guess=guess)
+
+    def end(self, context):
+        pass
+
+
+def simulation(wakes_at=1 << 30, **options):
+    machine = Machine(4 * STREAMS, noise=0.0)
+    return Simulation(machine, [Costly(machine, wakes_at)], ceiling=1, **options)
+
+
+def test_one_request_that_drafts_does_not_keep_the_others_guessing():
+    plain = Simulation(Machine(4 * STREAMS, noise=0.0)).seconds(400, STREAMS, rounds=1)
+    guessing = simulation()
+    assert guessing.seconds(400, STREAMS, rounds=1) < 1.025 * plain
+    assert accepted(guessing.outputs) > 150
+
+
+def test_a_paused_request_drafts_again_soon_after_its_guesses_turn_good():
+    waking = simulation(wakes_at=PROMPT + 60)
+    waking.seconds(400, STREAMS, rounds=1)
+    for stream in range(1, STREAMS):
+        outputs = [output for output in waking.outputs if output.request_id == str(stream)]
+        assert 60 <= next(step for step, output in enumerate(outputs) if output.accepted) < 80
+
+
+def test_drafts_of_a_fixed_size_never_pause():
+    fixed = simulation(wakes_at=PROMPT + 60, adaptive=False)
+    fixed.seconds(100, STREAMS, rounds=1)
+    assert drafted([output for output in fixed.outputs if output.request_id == "1"]) == 20
+
+
+def test_a_draft_model_still_catches_up_on_a_paused_request():
+    def first_drafts(proposers):
+        machine = Machine(4 * STREAMS, noise=0.0)
+        each = Simulation(machine, proposers(machine), Modelling(machine, 0.02, (0.9,)), ceiling=2)
+        each.seconds(200, 8, rounds=1, prompt=400)
+        own = [output for output in each.outputs if output.request_id == "7" and output.tokens]
+        return next(step for step, output in enumerate(own) if output.drafted_by)
+
+    assert first_drafts(lambda machine: [Costly(machine)]) <= first_drafts(lambda _: []) + 2
