@@ -9,7 +9,6 @@ from engine.config import SpeculativeConfig
 from engine.errors import StartupError
 
 _LOOKUP_AS_MODEL = ("ngram", "[ngram]", ["ngram"])  # YAML reads the second as the third
-_MTP_SPELLINGS = ("qwen3_next_mtp", "qwen3_5_mtp", "gemma4_mtp")  # of vLLM's, those for families that are served
 
 
 def read_speculation(given: Mapping[str, Any], spell: Callable[[str], str]) -> SpeculativeConfig:
@@ -22,21 +21,12 @@ def read_speculation(given: Mapping[str, Any], spell: Callable[[str], str]) -> S
         if key == "model" and value in _LOOKUP_AS_MODEL:
             key, value = "method", "ngram"
         if key == "method" and isinstance(value, str) and value.endswith("_mtp"):
-            value = _mtp(value, label)
+            value = "mtp"  # vLLM has a name for each family, and takes any of them for any head
         value = convert(flags[key], value, label)
         if values.setdefault(key, value) != value:
             raise StartupError(f"{label} says {value} but {labels[key]} says {values[key]}; give only one of them.")
         labels[key] = label
     return SpeculativeConfig(**values | _lookup_range(values, labels))
-
-
-def _mtp(method: str, label: str) -> str:
-    if method not in _MTP_SPELLINGS:
-        raise StartupError(
-            f"{label} is {method}, the MTP head of a family that is not served; "
-            "use mtp with Qwen3-Next, Qwen3.5 or Gemma 4."
-        )
-    return "mtp"
 
 
 def _entries(given: Mapping[str, Any], spell: Callable[[str], str]) -> list[tuple[str, Any, str]]:

@@ -137,10 +137,8 @@ def test_a_head_that_does_not_fit_the_target_is_refused(original, gemma, folder,
         start_worker(plan_of(gemma, {"model": gemma / "assistant"}), 1)
 
 
-def test_vllms_spellings_mean_mtp_or_name_the_family_as_the_cause():
+def test_vllms_spellings_mean_mtp():
     def method(name):
         return read_keys({"model": "m", "speculative_config": {"method": name}}).speculative_config.method
 
-    assert {method(name) for name in ("mtp", "qwen3_next_mtp", "qwen3_5_mtp", "gemma4_mtp")} == {"mtp"}
-    with pytest.raises(StartupError, match="deepseek_mtp, the MTP head of a family that is not served"):
-        method("deepseek_mtp")
+    assert {method(name) for name in ("mtp", "qwen3_next_mtp", "qwen3_5_mtp", "deepseek_mtp")} == {"mtp"}
