@@ -20,7 +20,12 @@ SCRIPTS = Path(sysconfig.get_path("scripts"))
 _AMBIENT = ("RAY_ADDRESS", "FORERUN_API_KEY", "VLLM_API_KEY")
 _CONNECTIONS = httpx.Limits(max_connections=None, keepalive_expiry=1)
 # What docs/cluster.md advises for a cluster of one's own.
-PROXY_ENVIRONMENT = {"RAY_SERVE_PROXY_USE_GRPC": "1", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0"}
+PROXY_ENVIRONMENT = {
+    "RAY_SERVE_PROXY_USE_GRPC": "1",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_worker_niceness": "0",  # beside other tests, a proxy at nice 15 starts too slowly for Serve's check
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+}
 START_SECONDS = 400  # generous, for a machine that is busy with something else
 
 

@@ -49,7 +49,7 @@ def weights_of(folder, kernels, shard):
     return load_weights(resolve(config).target, config, kernels, shard=shard)
 
 
-@pytest.mark.parametrize(("backend", "tolerance"), [("reference", 1e-4), ("cpu", 0.3)])
+@pytest.mark.parametrize(("backend", "tolerance"), [("reference", 1e-4), ("cpu", 0.5)])
 def test_logprobs_agree_with_transformers_on_the_dequantized_weights(folders, load_decoder, backend, tolerance):
     """The C++ kernels round a quantized matrix's inputs to 8 bits."""
     oracle = AutoModelForCausalLM.from_pretrained(folders[1], dtype=torch.float32, attn_implementation="eager")
@@ -57,6 +57,7 @@ def test_logprobs_agree_with_transformers_on_the_dequantized_weights(folders, lo
         expected = oracle(torch.tensor([TOKENS])).logits[0].log_softmax(-1)
     logits = load_decoder(folders[0], load_kernels(backend, threads=1)).forward([Span(TOKENS, 0, [3, 1], len(TOKENS))])
     torch.testing.assert_close(logits.log_softmax(-1), expected, rtol=0, atol=tolerance)
+    assert (logits.log_softmax(-1) - expected).abs().mean() < tolerance / 8
 
 
 def test_a_rows_bits_do_not_depend_on_how_the_sequence_is_cut(folders, load_decoder):

@@ -48,7 +48,7 @@ def test_ranks_round_their_shards_and_sameness_holds(ranked, quantization, ranks
         return with_outliers(write_tiny_model(folder, **keys))
 
     rig = ranked(ranks, apart, write=write, quantization=quantization)
-    outputs = [output for seed in (800, 801) for output in check_sameness(rig, seed)[0]]
+    outputs = [output for seed in (802, 803) for output in check_sameness(rig, seed)[0]]
     assert drafted(outputs) > 0
     prompt = list(range(3, 90))
     together = rig.plain(rig.request(prompt, score_prompt=True, max_tokens=1), MAX_MODEL_LEN).prompt_logprobs

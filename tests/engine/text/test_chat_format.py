@@ -6,9 +6,11 @@ import re
 from dataclasses import replace
 from itertools import pairwise
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from tokenizers import AddedToken
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from engine.config import Config
 from engine.errors import RequestError, StartupError
@@ -221,10 +223,11 @@ def test_a_schema_that_the_template_trips_over_is_shown_in_a_plainer_way(schema)
 
 def test_the_search_for_the_tool_at_fault_does_not_render_the_requests_variables():
     listing = "{% for t in tools or [] %}{{ t.function.parameters.properties.items() | length }}{% endfor %}"
-    tools, uses = [WEATHER._replace(name=name) for name in "abc"] + [Tool("odd", {"properties": ["fast"]})], []
-    template = signed("<tool_call>", "{{ note() if note }}" + listing + CALLS)
-    assert "Hello" in render(template, [HELLO], tools, variables={"note": lambda: uses.append(1)})
-    assert sum(uses) == 2
+    tools = [WEATHER._replace(name=name) for name in "abc"] + [Tool("odd", {"properties": ["fast"]})]
+    template = signed("<tool_call>", "{{ note }}" + listing + CALLS)
+    with mock.patch("engine.text.chat.render_jinja_template", wraps=render_jinja_template) as renders:
+        assert "Mind the gap" in render(template, [HELLO], tools, variables={"note": "Mind the gap."})
+    assert sum("note" in call.kwargs for call in renders.call_args_list) == 2
 
 
 def test_a_name_that_every_result_would_repeat_is_limited():
