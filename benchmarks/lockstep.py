@@ -5,7 +5,6 @@ Here both engines meet the same machine. The router, the metrics and Ray are lef
 """
 
 import argparse
-import gc
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -13,24 +12,16 @@ from pathlib import Path
 
 from benchmarks import machine, worst_cases
 from benchmarks.rows import Row
-from benchmarks.runner import Runner, run_wave
-from deployments.cli.bench.workloads import WARM_UP
+from benchmarks.runner import Runner, run_waves
 
 
 def measure(row: Row) -> bool:
     """Prints the row's line. Returns whether both engines gave the same answers."""
-    runners = [Runner(lane) for lane in row.lanes]
-    run_wave(runners, [WARM_UP])
-    gc.collect()
-    gc.freeze()  # as the worker's process does
     seconds, drafted, accepted, same = [], 0, 0, True
-    for number, wave in enumerate(row.waves):
-        run_wave(runners[::-1] if number % 2 else runners, wave)
-        on, off = (runner.tally for runner in runners)
+    for on, off in run_waves([Runner(lane) for lane in row.lanes], row.waves):
         seconds.append((on.seconds, off.seconds))
         drafted, accepted = drafted + on.drafted, accepted + on.accepted
         same &= list(on.answers.values()) == list(off.answers.values())
-    gc.unfreeze()
     ratios = [plain / speculating for speculating, plain in seconds]
     speculating, plain = map(sum, zip(*seconds, strict=True))
     figures = f"{plain / speculating:.3f}× | {min(ratios):.3f} to {max(ratios):.3f} | {accepted} of {drafted}"

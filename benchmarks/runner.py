@@ -1,12 +1,13 @@
 """Engines in the benchmark's own process, which take turns step by step."""
 
+import gc
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from benchmarks.rows import Lane
-from deployments.cli.bench.workloads import Episode
+from deployments.cli.bench.workloads import WARM_UP, Episode
 from deployments.settings.command_line import parse
 from deployments.settings.reading import read_flags
 from engine.drafting.interface import Labelled
@@ -66,8 +67,7 @@ class Runner:
     def busy(self) -> bool:
         return not self._engine.scheduler.idle
 
-    def begin(self, wave: Sequence[Episode]) -> None:
-        requests = self._requests(wave)
+    def begin(self, requests: Sequence[Request]) -> None:
         self.tally = Tally({request.id: [] for request in requests})
         for request in requests:
             self._engine.scheduler.add([request])
@@ -79,18 +79,35 @@ class Runner:
             outputs = self._engine.step()
             self.tally.add(outputs, time.perf_counter() - began)
 
-    def _requests(self, wave: Sequence[Episode]) -> list[Request]:
+    def requests(self, waves: Sequence[Sequence[Episode]]) -> list[list[Request]]:
         """As the router would make them."""
-        backend = ScriptedBackend()
+        backend, made = ScriptedBackend(), []
         with serve(self._plan, backend) as served:
-            for episode in self._lane.adapt(wave):
-                send = served.chat if "messages" in episode.body else served.complete
-                send(**episode.body, cache_salt=self._salt or secrets.token_hex(16)).raise_for_status()
-        return list(backend.requests)
+            for wave in waves:
+                first = len(backend.requests)
+                for episode in self._lane.adapt(wave):
+                    send = served.chat if "messages" in episode.body else served.complete
+                    send(**episode.body, cache_salt=self._salt or secrets.token_hex(16)).raise_for_status()
+                made.append(list(backend.requests)[first:])
+        return made
 
 
-def run_wave(runners: Sequence[Runner], wave: Sequence[Episode]) -> None:
-    for runner in runners:
-        runner.begin(wave)
+def take_turns(runners: Sequence[Runner]) -> None:
     while busy := [runner for runner in runners if runner.busy]:
         min(busy, key=lambda runner: runner.tally.seconds).take_turn()
+
+
+def run_waves(runners: Sequence[Runner], waves: Sequence[Sequence[Episode]]) -> Iterator[list[Tally]]:
+    """Yields each runner's tally of each wave. A short request warms them up first."""
+    requests = [runner.requests([[WARM_UP], *waves]) for runner in runners]
+    gc.collect()
+    gc.freeze()  # as the worker's process does
+    try:
+        for number in range(1 + len(waves)):
+            for runner, own in zip(runners, requests, strict=True):
+                runner.begin(own[number])
+            take_turns(runners if number % 2 else runners[::-1])
+            if number:
+                yield [runner.tally for runner in runners]
+    finally:
+        gc.unfreeze()

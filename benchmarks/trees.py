@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import gc
 import json
 import sys
 from collections.abc import Iterator, Sequence
@@ -10,12 +9,12 @@ from pathlib import Path
 
 from benchmarks import machine
 from benchmarks.rows import Lane
-from benchmarks.runner import Runner, Tally, run_wave
+from benchmarks.runner import Runner, Tally, run_waves
 from benchmarks.servers import forerun
 from deployments.cli.bench.command import at_least
 from deployments.cli.bench.errors import BenchError
 from deployments.cli.bench.questions import read_questions, sample_questions
-from deployments.cli.bench.workloads import WARM_UP, Episode
+from deployments.cli.bench.workloads import Episode
 
 _SALT = "trees"  # one for all, so that a request gains from those before it, as in service
 _FIXED_DEPTH = 16
@@ -62,9 +61,7 @@ def _fixed(arguments: argparse.Namespace, rows: int) -> Lane:
 
 def _answer(runners: Sequence[Runner], episodes: Sequence[Episode]) -> Iterator[list[Tally]]:
     """One question after another, each in every engine."""
-    for number, episode in enumerate(episodes):
-        run_wave(runners[::-1] if number % 2 else runners, [episode])
-        tallies = [runner.tally for runner in runners]
+    for episode, tallies in zip(episodes, run_waves(runners, [[each] for each in episodes]), strict=True):
         rates = (f"{t.decoded} tokens in {t.steps} steps and {t.decoding_seconds:.1f} s" for t in tallies)
         print(f"{episode.category}: {'; '.join(rates)}", file=sys.stderr, flush=True)
         yield tallies
@@ -105,9 +102,6 @@ def measure_speed(arguments: argparse.Namespace) -> list[Sequence[Tally]]:
         "trees": _lane(arguments),
     }
     runners = [Runner(lane, _SALT) for lane in lanes.values()]
-    run_wave(runners, [WARM_UP])
-    gc.collect()
-    gc.freeze()  # as the worker's process does
     results: list[Sequence[Tally]] = list(zip(*_answer(runners, arguments.sample), strict=True))
     seconds = [sum(tally.decoding_seconds for tally in tallies) for tallies in results]
     print("| drafts | tokens/s | against none | tokens a step | rows a step |\n| --- | --- | --- | --- | --- |")

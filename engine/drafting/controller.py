@@ -17,7 +17,7 @@ from engine.drafting.tree import Node
 _PROBE_SHARE = 0.003  # of the running time, for rows, and as much again for a draft model at rest
 _EARLY_PROBES = 16  # beside experts only a very good draft model pays, so none would be tried on its prior
 _BASELINE_STEPS = 300  # a plain step this often, or the cost of not drafting would be a guess
-_CAUTION = 0.5  # an unsure row must pay by a margin: one that only just pays loses if the estimates are off
+_CAUTION = 0.25  # an unsure row must pay by a margin: one that only just pays loses if the estimates are off
 _LEAST_GAIN = 0.02  # expected tokens below which a row is not worth having, however cheap it looks
 _LOOKAHEAD = 4  # draft tokens
 _SECOND_GUESS = 0.4  # how often a draft model's is right where its first is wrong

@@ -10,7 +10,7 @@ import pytest
 from benchmarks import contest, lockstep, race, sizes, worst_cases
 from benchmarks.results import Results
 from benchmarks.rows import THROUGHPUT, Goal, Lane, Prompts, Row
-from benchmarks.runner import Tally, run_wave
+from benchmarks.runner import Tally, take_turns
 from benchmarks.servers import Servers, Setting, forerun
 from deployments.cli.bench.client import Timing
 from deployments.cli.bench.traffic import Played, Run
@@ -134,13 +134,10 @@ def test_in_lockstep_the_engine_that_has_had_less_time_goes_next():
         def __init__(self, name, steps):
             self.name, self.busy, self.tally = name, steps, Tally()
 
-        def begin(self, wave):
-            pass
-
         def take_turn(self):
             order.append(self.name)
             self.tally.seconds += self.busy.pop(0)
 
     order = []
-    run_wave([Scripted("a", [5, 1, 1]), Scripted("b", [2, 2, 4, 1, 1])], [])
+    take_turns([Scripted("a", [5, 1, 1]), Scripted("b", [2, 2, 4, 1, 1])])
     assert "".join(order) == "abbbaabb"
