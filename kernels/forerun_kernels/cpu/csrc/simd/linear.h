@@ -20,6 +20,14 @@ constexpr Index kCrossingBytes = 2 << 10;
 // Beside planes the headers are too slow a stream for the hardware to follow.
 constexpr Index kHeaderPrefetchBytes = 512;
 
+// At the pace of a single row, Zen 4's own prefetcher streams faster alone than with help.
+inline Index prefetch_distance([[maybe_unused]] Index rows) {
+#ifdef __x86_64__
+  if (!kPlanar && rows == 1 && __builtin_cpu_is("amdfam19h")) return 0;
+#endif
+  return kPrefetchBytes;
+}
+
 // Walks through a stretch, and finds each group's header beside the weights or among them.
 template <class W>
 struct Cursor {
@@ -145,7 +153,7 @@ void multiply_panel(const Panel<W>& panel, const typename W::Input* inputs, Inde
   bool reused = tiles.count > 1;
   Prefetcher prefetcher(tiles.count);
   Index groups = reused ? max<Index>(1, kStretchBytes / panel.group_bytes()) : panel.groups();
-  Index distance = kPrefetchBytes + (reused ? groups * panel.group_stride() : 0);
+  Index distance = prefetch_distance(rows) + (reused ? groups * panel.group_stride() : 0);
   if (!reused && crossing.passed_at(panel.data, groups * panel.group_stride() + distance)) {
     groups = max<Index>(1, kCrossingBytes / panel.group_bytes());
   }
