@@ -6,7 +6,7 @@ from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, 
 
 from benchmarks.gpu.workload import Case, Shape, Workload
 from engine.model.rotary import rotary_table
-from forerun_kernels.gpu.backend import record_graph
+from forerun_kernels.gpu.graphs import Graphs
 
 
 def time_steps(workload: Workload, device: torch.device) -> list[float]:
@@ -69,7 +69,7 @@ def _time_step(workload: Workload, model: _Model, case: Case) -> float:
     def launch() -> None:
         chosen.copy_(model.choose(tokens, caches))
 
-    replay = record_graph(launch) if device.type == "cuda" else launch
+    replay = Graphs().record(launch) if device.type == "cuda" else launch
 
     def step() -> list[int]:
         replay()

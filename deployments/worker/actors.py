@@ -11,6 +11,7 @@ import ray
 from deployments.heap import settle_heap
 from deployments.logs import log_to_terminal
 from deployments.wire.channel import Address, ChannelClosed, connect
+from deployments.worker.visibility import reveal_neighbours
 from engine.plan import Plan
 from engine.protocol import Capacity, Step, StepResult
 from engine.ranks.peers import Invitation, Peers, Reception, join
@@ -32,6 +33,7 @@ class WorkerActor:
     def load(self, plan: Plan) -> Capacity:
         log_to_terminal()
         self._peers = self._reception.admit()
+        reveal_neighbours(self._peers)
         self._worker = self._start(plan)
         settle_heap()
         return self._worker.capacity
@@ -65,6 +67,7 @@ class FollowerActor:
 
     def load(self, plan: Plan, invitation: Invitation, rank: int) -> None:
         self._peers = join(invitation, rank, ray.util.get_node_ip_address())
+        reveal_neighbours(self._peers)
         from engine.worker.startup import start_follower
 
         self._rank = start_follower(plan, self._peers)

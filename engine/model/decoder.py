@@ -44,7 +44,8 @@ class Decoder(ForwardPass):
         self._replaying: Program = []
         if self.spec.recurrent:  # with no run staged yet. Rows outside the runs cost nothing, so one size serves.
             self._replaying = capture(kernels, self.replay_stages(self._inputs.views(KEPT_ROWS, 0)[0]))
-        for rows in self._inputs.buckets:  # now, so that no step waits for a capture or runs out of memory in one
+        # Now, so that no step waits for a capture or runs out of memory in one. The largest leaves room for the rest.
+        for rows in reversed(self._inputs.buckets):
             self.forward([Span([0], 0, [cache.blocks], 1)] * rows)
 
     @property

@@ -92,7 +92,7 @@ class ForwardPass:
             yield Stage(partial(kernels.embed, self.weights.embedding, context.batch.tokens, stream))
         else:
             share = context.buffer("share", spec.hidden)
-            yield Stage(partial(self._embed_own, context.batch.tokens, share, stream), capturable=False)
+            yield Stage(partial(self._embed_own, context.batch.tokens, share, stream), kernels.platform.captures_torch)
             yield Stage(partial(self._group.add_up, share, stream), self._group.capturable)
         if spec.embedding_scale != 1:
             yield Stage(partial(kernels.scale, stream, spec.embedding_scale, stream))

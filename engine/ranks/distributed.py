@@ -1,5 +1,6 @@
 """The group of ranks anywhere, on torch.distributed: NCCL between GPUs, and gloo between CPUs."""
 
+import os
 from datetime import timedelta
 from typing import Any
 
@@ -14,10 +15,9 @@ from engine.ranks.peers import Peers, listen
 class DistributedGroup:
     """`engine.model.shard.Group`. It only ever gathers: the order of a library's sum varies with the message's size."""
 
-    capturable = False
-
     def __init__(self, peers: Peers, collectives: str, deadline_seconds: float) -> None:
         self.shard = Shard(peers.rank, peers.size)
+        self.capturable = collectives == "NCCL"
         deadline = timedelta(seconds=deadline_seconds)
         self.link, connect = collectives, {"NCCL": _nccl, "gloo": _gloo}[collectives]
         self._backend = connect(peers, _store(peers, deadline), deadline)
@@ -55,7 +55,8 @@ def _gloo(peers: Peers, store: dist.Store, deadline: timedelta) -> Any:
 
 
 def _nccl(peers: Peers, store: dist.Store, deadline: timedelta) -> Any:
-    """Past the deadline, its watchdog ends the process."""
+    """Past the deadline, its watchdog ends the process. It does not watch a graph's collectives: the scheduler does."""
+    os.environ.setdefault("NCCL_NVLS_ENABLE", "0")  # NVLink's multicast is known for hangs and wrong results
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = deadline
     return dist.ProcessGroupNCCL(store, peers.rank, peers.size, options)

@@ -162,8 +162,7 @@ class Generation:
     def _append(self, token: int) -> bytes:
         """Returns what the token adds to the text."""
         self.tokens.append(token)
-        if self._rule.history is not None:
-            self._rule.history[token] += 2
+        self._rule.count(token)
         stopping = self.request.stopping
         return self._language.vocabulary.text_bytes(token, stopping.skip_special_tokens, stopping.shown_tokens)
 

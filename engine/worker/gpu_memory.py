@@ -1,9 +1,12 @@
 """The KV cache's size on a GPU: what is left of the allowed memory once the largest step has been tried."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
+from engine.drafting.interface import Computed, Context, DraftModel, Question
 from engine.errors import StartupError
 from engine.model.cache import asked_blocks, context_blocks, count_blocks, shared_block_bytes, within
 from engine.model.decoder import PASS_ROWS, Decoder, Span
@@ -31,6 +34,22 @@ def run_largest_step(plan: Plan, kernels: Kernels[Any, Any], target: Decoder) ->
     logits = target.forward([Span([0] * count, 0, table, count) for count in counts])
     rule = SampleRule(vocab, temperature=1.0, top_p=0.5)
     kernels.sample(logits, [SampleRow(rule, 0, logprobs=1)] * rows)
+
+
+def run_largest_guess(plan: Plan, head: DraftModel) -> None:
+    """After `run_largest_step`, a head reads one of its rows for each request that may run, and guesses for all."""
+    table, row = np.zeros(PASS_ROWS, np.int32), SampleRow(SampleRule(plan.target.vocab, temperature=1.0, top_p=0.5), 0)
+    contexts = [cast(Context, _StandIn([0, 0], table)) for _ in range(plan.config.max_num_seqs)]
+    head.observe([Computed(context, 0, [0]) for context in contexts])
+    head.guess([Question(context, (), row) for context in contexts if head.backlog(context) is not None])
+
+
+@dataclass(eq=False)
+class _StandIn:
+    """What a head reads of a request."""
+
+    tokens: list[int]
+    blocks: NDArray[np.int32]
 
 
 def allowed_bytes(plan: Plan, usage: MemoryUsage) -> int:

@@ -21,7 +21,7 @@ from engine.model.rounding.target import load_target
 from engine.model.weights import Weights, megabytes
 from engine.plan import Plan
 from engine.ranks.rank import Rank
-from engine.worker import gpu_memory
+from engine.worker import gpu_memory, self_test
 from forerun_kernels.protocol import MemoryProfiler
 
 logger = logging.getLogger("forerun")
@@ -92,17 +92,21 @@ def _fill_device(plan: Plan, rank: Rank, profiler: MemoryProfiler) -> Loaded:
     weights = load_target(plan, rank.kernels, rank.group, rank.peers.exchange)
     draft = load_draft(plan, rank, weights, None)
     guessing = draft.start is not None and _drafts_on_target_cache(plan)
-    loaded = Loaded(plan, weights, draft, 1, Slots(guessing=guessing), gpu_memory.step_rows(plan))
+    few_blocks = -(-self_test.PROMPT_TOKENS // plan.config.block_size)
+    loaded = Loaded(plan, weights, draft, few_blocks, Slots(guessing=guessing), gpu_memory.step_rows(plan))
 
     def rehearse() -> object:
         """Nothing is broadcast, since the plan alone says what each rank runs."""
         rank.peers.exchange(None)  # a collective cannot wait for a rank that still loads
         target, model = loaded.start(Rank(rank.kernels, rank.group))
         rank.peers.exchange(None)
+        self_test.check_passes(target)
         gpu_memory.run_largest_step(plan, rank.kernels, target)
+        if model and draft.taps:  # a head makes its logits on demand, where a draft model has captured its passes
+            gpu_memory.run_largest_guess(plan, model)
         return target, model
 
-    logger.info("Compiling the kernels and measuring the largest step.")
+    logger.info("Compiling the kernels, testing the model's passes and measuring the largest step.")
     if (rows := loaded.token_budget) < plan.config.max_num_batched_tokens:
         logger.info("A step has at most %d rows, below --max-num-batched-tokens, to bound its logits' memory.", rows)
     usage = profiler.measure(available, rehearse)

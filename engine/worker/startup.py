@@ -17,7 +17,7 @@ from engine.ranks.fingerprint import replica_fingerprint
 from engine.ranks.peers import Peers
 from engine.ranks.rank import Rank
 from engine.vocabulary import Vocabulary
-from engine.worker import gpu_memory
+from engine.worker import gpu_memory, self_test
 from engine.worker.generation import Language
 from engine.worker.loading import load
 from engine.worker.speculation import Speculation
@@ -86,6 +86,8 @@ def _started(plan: Plan, peers: Peers, threads: int | None) -> Iterator[Rank]:
     except KernelsUnavailable as error:
         raise StartupError(str(error)) from error
     try:
+        if rank.kernels.platform.needs_self_test:
+            self_test.check_device(plan, rank)
         yield rank
     except torch.OutOfMemoryError as error:
         if profiler := rank.kernels.platform.memory_profiler:

@@ -18,6 +18,8 @@ class HostPlatform:
     buckets: tuple[int, ...] = ()
     spare_blocks = 0
     collectives = "gloo"
+    captures_torch = False
+    needs_self_test = False
     memory_profiler = None
 
     def synchronize(self) -> None:

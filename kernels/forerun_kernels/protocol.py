@@ -205,6 +205,14 @@ class Platform(Protocol):
         """The library of torch.distributed that joins such devices."""
 
     @property
+    def captures_torch(self) -> bool:
+        """Whether `Kernels.capture` also records torch's own operations on the device."""
+
+    @property
+    def needs_self_test(self) -> bool:
+        """Whether the engine must test the device before it serves. The CPU's kernels test themselves."""
+
+    @property
     def memory_profiler(self) -> MemoryProfiler | None:
         """For memory that the KV cache may fill. None where it is shared with the rest of the machine."""
 

@@ -18,7 +18,7 @@ with wrapping 64-bit arithmetic and `key = noise_key(seed, position)`: output t 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -59,8 +59,10 @@ class SampleRule:
     """What all of one request's rows share.
 
     bias: float32 [vocab].
-    history: int32 [vocab], twice the times a token was generated, plus one if the prompt has it. The owner
-        updates it between calls. None means that no penalty applies.
+    history: int32 [vocab], twice the times a token was generated, plus one if the prompt has it. None means that no
+        penalty applies.
+
+    A back end may keep copies of both, so they change only through `count`.
     """
 
     vocab: int  # at most the logits' width
@@ -74,6 +76,13 @@ class SampleRule:
     frequency_penalty: float = 0.0
     bias: NDArray[np.float32] | None = None
     history: NDArray[np.int32] | None = None
+    counted: list[int] = field(default_factory=list, init=False)
+
+    def count(self, token: int) -> None:
+        """A token was generated."""
+        if self.history is not None:
+            self.history[token] += 2
+            self.counted.append(token)
 
 
 class SampleRow(NamedTuple):

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from forerun_kernels.cpu import CpuKernels
-from forerun_kernels.cpu.choice import VARIABLE, choose_instruction_set
-from forerun_kernels.cpu.self_check import check_kernels
+from forerun_kernels.cpu.choice import VARIABLE, _cases, choose_instruction_set
 from forerun_kernels.cpu.storage import code_format
 from forerun_kernels.protocol import KernelsUnavailable
 from forerun_kernels.select import load_kernels
+from forerun_kernels.self_check import check_kernels
 from test_support.backends import CPU_NAMES, back_end
 
 
@@ -59,7 +59,7 @@ def with_faulty(make):
 
 def test_every_instruction_set_passes_its_check_and_leaves_torchs_generator_alone(cpu):
     state = torch.get_rng_state()
-    check_kernels(cpu, back_end("portable"))
+    check_kernels(cpu, back_end("portable"), _cases())
     assert torch.equal(torch.get_rng_state(), state)
 
 

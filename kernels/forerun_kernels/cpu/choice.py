@@ -2,13 +2,16 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import pairwise
 from typing import Any
 
-from forerun_kernels.cpu.self_check import CheckFailed, check_kernels
+import torch
+
 from forerun_kernels.protocol import Kernels, KernelsUnavailable
+from forerun_kernels.self_check import CheckFailed, check_kernels
+from forerun_kernels.self_check.cases import Case, Cases
 
 logger = logging.getLogger("forerun")
 
@@ -39,7 +42,17 @@ def _fault_of(isa: str, start: Start) -> str | None:
     if isa == _PORTABLE:
         return None
     try:
-        check_kernels(start(1, isa), start(1, _PORTABLE))
+        check_kernels(start(1, isa), start(1, _PORTABLE), _cases())
     except (CheckFailed, RuntimeError) as error:
         return str(error)
     return None
+
+
+def _cases() -> Iterator[Case]:
+    """Of the kernels that have primitives of their own in each instruction set."""
+    cases = Cases()
+    yield from cases.product(torch.bfloat16)
+    yield from cases.product(torch.float16)
+    yield from cases.quantized_products()
+    yield from cases.experts(torch.bfloat16)
+    yield from cases.attention(torch.bfloat16)

@@ -1,20 +1,20 @@
 """The protocol, served by Triton kernels and CUDA graphs."""
 
-import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from forerun_kernels.cuda import CudaPlatform
+from forerun_kernels.cuda import CudaPlatform, current_gpu
 from forerun_kernels.gpu import activations, attention, cache, experts, matrix, products, recurrent, rowwise, sampler
 from forerun_kernels.gpu.arithmetic import INTERPRETED
 from forerun_kernels.gpu.cache import PagedCache
+from forerun_kernels.gpu.graphs import Graphs
 from forerun_kernels.gpu.matrix import TiledMatrix
+from forerun_kernels.gpu.resident import Resident
 from forerun_kernels.host import HostPlatform
-from forerun_kernels.protocol import KernelsUnavailable, Minifloats, Quantized
-
-_OLDEST_CAPABILITY = 8, 0
+from forerun_kernels.protocol import Minifloats, Quantized
+from forerun_kernels.sampling import Sampled, SampleRow
 
 
 class TritonKernels:
@@ -38,12 +38,12 @@ class TritonKernels:
     soft_cap = staticmethod(activations.soft_cap)
     take_rows = staticmethod(rowwise.take_rows)
     put_rows = staticmethod(rowwise.put_rows)
-    sample = staticmethod(sampler.sample)
 
     def __init__(self, graphs: bool = True) -> None:
-        self.device = torch.device("cpu") if INTERPRETED else _gpu()
+        self.device = torch.device("cpu") if INTERPRETED else current_gpu()
         self.platform = HostPlatform() if INTERPRETED else CudaPlatform()
-        self._graphs = graphs and not INTERPRETED
+        self._graphs = Graphs() if graphs and not INTERPRETED else None
+        self._resident = Resident(self.device)
 
     @property
     def description(self) -> str:
@@ -62,33 +62,7 @@ class TritonKernels:
         return cache.new_cache((blocks, block_size, kv_heads, head_dim), dtype, self.device)
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
-        return record_graph(launch) if self._graphs else launch
+        return self._graphs.record(launch) if self._graphs else launch
 
-
-def record_graph(launch: Callable[[], object]) -> Callable[[], None]:
-    """What `launch` allocates comes from a pool that lives as long as the graph."""
-    launch()  # compiles and loads its kernels, which a capture does not allow
-    graph = torch.cuda.CUDAGraph()
-    collecting = gc.isenabled()
-    gc.disable()  # nor does it allow another graph to be freed
-    try:
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            launch()
-    finally:
-        if collecting:
-            gc.enable()
-    return graph.replay
-
-
-def _gpu() -> torch.device:
-    if torch.version.cuda is None or not torch.cuda.is_available():
-        raise KernelsUnavailable(
-            f"The Triton kernels need an NVIDIA GPU, and torch {torch.__version__} sees none; "
-            "install a CUDA build of torch on a machine with one, or use --kernels cpu."
-        )
-    if (capability := torch.cuda.get_device_capability()) < _OLDEST_CAPABILITY:
-        raise KernelsUnavailable(
-            f"The Triton kernels need compute capability 8.0 or later, and the {torch.cuda.get_device_name()} "
-            f"has {capability[0]}.{capability[1]}; use --kernels cpu."
-        )
-    return torch.device("cuda", torch.cuda.current_device())
+    def sample(self, logits: Tensor, rows: Sequence[SampleRow]) -> list[Sampled]:
+        return sampler.sample(logits, rows, self._resident)

@@ -47,7 +47,7 @@ def raise_floors(falling: Tensor, rules: Rules) -> None:
 @kernel()
 def _adjust(
     logits: tl.tensor, stride: tl.int32, integers: tl.tensor, reals: tl.tensor, arrays: tl.tensor,
-    adjusted: tl.tensor, width: tl.int32, COLUMNS: tl.constexpr,
+    resident: tl.tensor, adjusted: tl.tensor, width: tl.int32, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     integers += row * INTEGERS
@@ -56,9 +56,9 @@ def _adjust(
     bias, history, mask = tl.load(integers + BIAS), tl.load(integers + HISTORY), tl.load(integers + MASK)
     values = tl.load(logits + row * stride + token, known, 0.0)
     if bias >= 0:
-        values += tl.load(arrays + bias + token, known, 0).to(tl.float32, bitcast=True)
+        values += tl.load(resident + bias + token, known, 0).to(tl.float32, bitcast=True)
     if history >= 0:
-        seen = tl.load(arrays + history + token, known, 0)
+        seen = tl.load(resident + history + token, known, 0)
         for index in range(tl.load(integers + PENDING_COUNT).to(tl.int32)):
             seen += tl.where(token == tl.load(arrays + tl.load(integers + PENDING) + index), 2, 0)
         values = _penalize(values, seen, reals + row * REALS)

@@ -144,3 +144,13 @@ def test_each_rank_holds_its_share_of_the_weights(tmp_path, load_ranks, size, ti
     whole = load_ranks(folder, 1, "reference")[0].weights.nbytes
     for rank in load_ranks(folder, size, "reference"):
         assert rank.weights.nbytes == pytest.approx(whole / size, rel=0.02)
+
+
+def test_a_pass_on_ranks_is_one_capture_where_the_platform_records_collectives(load_decoder, tmp_path, monkeypatch):
+    kernels, replays = load_kernels("reference"), []
+    monkeypatch.setattr(type(kernels.platform), "captures_torch", True)
+    monkeypatch.setattr(type(kernels), "capture", lambda _, launch: lambda: replays.append(launch()))
+    folder, barrier, slots = write_tiny_model(tmp_path), threading.Barrier(2, timeout=30), [None] * 2
+    groups = [ThreadGroup(shard, barrier, slots, capturable=True) for shard in Shard(0, 2).peers]
+    run([load_decoder(folder, kernels, group=group) for group in groups], [[Span([5, 6], 0, [0], 1)]])
+    assert len(replays) == len(groups)

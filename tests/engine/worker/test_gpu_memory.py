@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from engine.config import SpeculativeConfig
+from engine.config import Config, SpeculativeConfig
 from engine.errors import StartupError
 from engine.local import LocalEngine
 from engine.model.cache import block_bytes
@@ -12,9 +12,12 @@ from engine.resolve import resolve
 from engine.worker import loading, startup
 from engine.worker.gpu_memory import SLACK_BYTES, fit_blocks, step_rows
 from forerun_kernels.cpu import CpuKernels
-from forerun_kernels.cuda import CudaPlatform
 from forerun_kernels.protocol import MemoryUsage
+from test_support.dflash import write_tiny_dflash
+from test_support.eagle import write_tiny_head
 from test_support.engine import Answer, drafted
+from test_support.models import write_tiny_model
+from test_support.mtp import write_with_head
 
 GIB = 1 << 30
 
@@ -25,22 +28,6 @@ def planned(rig, **settings):
 
 def each_block(plan):
     return block_bytes(plan.target, 16) + block_bytes(plan.draft.model, 16)
-
-
-@pytest.fixture
-def pretend_gpu(monkeypatch):
-    """The CPU's kernels behind the GPU's start-up: 100 MiB stay taken, and 20 more were at the peak."""
-    free = iter([GIB])
-    readings = {
-        "mem_get_info": lambda: (next(free, GIB - (100 << 20)), GIB),
-        "max_memory_reserved": lambda: 90 << 20,
-        "memory_reserved": lambda: 70 << 20,
-        "reset_peak_memory_stats": lambda: None,
-        "synchronize": lambda: None,
-    }
-    for name, reading in readings.items():
-        monkeypatch.setattr(torch.cuda, name, reading)
-    monkeypatch.setattr(CpuKernels, "platform", CudaPlatform())
 
 
 @pytest.mark.parametrize(("share", "available", "allowed"), [(0.9, 79, 72), (0.5, 79, 40), (0.9, 30, 30)])
@@ -105,3 +92,20 @@ def test_weights_that_do_not_fit_are_a_sentence(rig, monkeypatch):
     monkeypatch.setattr(loading, "load_target", overflow)
     with pytest.raises(StartupError, match=r"ran out of memory .* 0.07 GiB of its 1.00 GiB .* smaller model"):
         startup.start_worker(planned(rig, kernels="cpu"))
+
+
+@pytest.mark.usefixtures("pretend_gpu")
+@pytest.mark.parametrize("write_head", [write_tiny_head, write_tiny_dflash, None], ids=["eagle3", "dflash", "mtp"])
+def test_the_rehearsal_has_a_head_guess_for_every_request_that_may_run(tmp_path, monkeypatch, write_head):
+    if write_head:
+        target = write_tiny_model(tmp_path / "target", num_hidden_layers=8)
+        speculation = SpeculativeConfig(model=str(write_head(tmp_path / "head", target)))
+    else:
+        target, speculation = write_with_head(tmp_path), SpeculativeConfig("mtp")
+    sampled, sample = [], CpuKernels.sample
+    monkeypatch.setattr(CpuKernels, "sample", lambda *each: sampled.append(len(each[1])) or sample(*each))
+    monkeypatch.setattr(startup.self_test, "check_device", lambda *_: None)
+    limits = {"max_num_seqs": 7, "max_num_batched_tokens": 100, "max_model_len": 64, "num_gpu_blocks_override": 8}
+    startup.start_worker(resolve(Config(str(target), kernels="cpu", speculative_config=speculation, **limits)))
+    step, guess = sampled
+    assert (step, guess % 7) == (100, 0)  # DFlash has several rows for each

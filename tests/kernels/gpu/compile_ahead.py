@@ -15,6 +15,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from forerun_kernels.gpu import activations, attention, cache, experts, matrix, products, recurrent, rowwise, sampler
+from forerun_kernels.gpu.likeliest import likeliest
+from forerun_kernels.gpu.resident import Resident
 from forerun_kernels.gpu.tiles import ATTENTION, CONVOLUTIONS, DELTA_RULES, PRODUCTS
 from forerun_kernels.protocol import SILU, DeltaInputs, Routing, Rows, Runs
 from forerun_kernels.sampling import SampleRow, SampleRule
@@ -71,7 +73,8 @@ def call_everything(rows, width, new):
     rowwise.scale(x, rows, x, add=rows == 1)
     rowwise.put_rows(x, index, x)
     rowwise.take_rows(x, index, x)
-    sampler._sample_slab(x, [SampleRow(SampleRule(width, temperature=1.0, top_p=0.5), 0)] * rows, 1)
+    sampler._sample_slab(x, [SampleRow(SampleRule(width, temperature=1.0, top_p=0.5), 0)] * rows, Resident(HOST), 0)
+    likeliest(x, 1)
 
 
 def main(architecture):

@@ -74,3 +74,25 @@ def test_a_spoiled_row_or_an_empty_mask_gives_no_token_and_harms_no_other(kernel
     row = SampleRow(SampleRule(3, temperature=1.0, top_k=2, top_p=0.9), 0, logprobs=2)
     rows = [row, row, row, row._replace(mask=np.zeros(1, np.int32)), row]
     assert [sampled.token for sampled in kernels.sample(logits, rows)] == [NO_TOKEN] * 4 + [1]
+
+
+def test_the_likeliest_tokens_tie_to_the_lower_id_across_stretches_and_signs_of_zero(kernels):
+    logits = torch.full((1, 2100), -torch.inf)
+    logits[0, [2099, 1500, 1024, 1023, 7, 3]] = torch.tensor([0.0, -0.0, -1.5, -1.5, -0.0, -2.0])
+    (sampled,) = kernels.sample(logits, [SampleRow(SampleRule(2100), 0, logprobs=8)])
+    assert [token for token, _ in sampled.top] == [7, 1500, 2099, 1023, 1024, 3, 0, 1]
+
+
+def test_histories_on_the_device_follow_requests_that_come_and_go(kernels, reference):
+    random, rules = np.random.default_rng(0), []
+    for step in range(6):
+        vocab = 6 + step  # so that the table widens under the rules that it holds
+        bias = random.normal(size=vocab).astype(np.float32) if step % 2 else None
+        history = random.integers(2, size=vocab, dtype=np.int32)
+        rules = [*rules[-2:], SampleRule(vocab, repetition_penalty=2, frequency_penalty=1, bias=bias, history=history)]
+        logits, rows = torch.randn(len(rules), 12), [SampleRow(rule, step) for rule in rules]
+        sampled = kernels.sample(logits, rows)
+        assert_agrees(sampled, reference.sample(logits, rows))
+        for rule, each in zip(rules, sampled, strict=True):
+            rule.count(each.token)
+            rule.count(each.token)
