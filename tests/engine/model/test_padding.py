@@ -19,7 +19,7 @@ def test_padding_to_a_bucket_changes_no_result_and_captures_nothing_late(folder,
     plain = load_decoder(folder, kernels, **settings)
     monkeypatch.setattr(kernels, "platform", CudaPlatform())
     padded = load_decoder(folder, kernels, **settings)
-    assert list(padded._programs) == [(rows, rows) for rows in CudaPlatform.buckets]
+    assert list(padded._programs) == [(rows, rows) for rows in reversed(CudaPlatform.buckets)]
 
     tables, done = np.arange(settings["blocks"], dtype=np.int32).reshape(count, -1), [0] * count
     for longest in [1, 2, 1, 3, 9, 30, PASS_ROWS // 5, 1, 40, 2] * 2:
