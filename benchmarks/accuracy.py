@@ -101,6 +101,7 @@ def main(words: Sequence[str] | None = None) -> int:
     exact = _theirs(arguments.model, torch.float32, texts)
     theirs = _row("transformers in bfloat16", _theirs(arguments.model, torch.bfloat16, texts), exact)
     ours = _row(f"forerun in {plan.target.dtype}", _ours(plan, texts), exact)
+    _row("with an FP8 KV cache", _ours(resolve(replace(plan.config, kv_cache_dtype="fp8")), texts), exact)
     verdict = "equal" if same else "DIFFER FROM"
     print(f"\nWith {drafts} draft tokens accepted, answers and logprobs {verdict} those without.")
     return int(ours > theirs or not same)

@@ -50,7 +50,10 @@ class Config:
     revision: str | None = _setting(None, "The model's branch, tag or commit on the hub. A folder has none.")
     download_dir: str | None = _setting(None, "Where downloads are kept. Default: the Hugging Face cache.")
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = _setting(
-        "auto", "The type of the weights and the KV cache. `auto` is the checkpoint's."
+        "auto", "The type of the weights. `auto` is the checkpoint's."
+    )
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = _setting(
+        "auto", "The KV cache's type. `auto` is that of `--dtype`. The others mean E4M3, at a byte for each value."
     )
     quantization: str | None = _setting(
         None,

@@ -25,6 +25,7 @@ def resolve(config: Config) -> Plan:
     files = ModelFiles.locate(config.model, config.revision, config.download_dir)
     settings = read_settings(files, _overrides(config))
     target = model_spec(files, settings, config.dtype, config.max_model_len, config.quantization)
+    target = replace(target, fp8_cache=config.kv_cache_dtype != "auto")
     max_model_len = _max_model_len(config, target)
     own = generation.own_generation_config(files)
     chosen = generation.chosen_generation_config(config.generation_config, own)
@@ -45,7 +46,9 @@ def resolve(config: Config) -> Plan:
         max_new_tokens=max_new_tokens,
     )
     check_chat_settings(config, plan.tokenizer)
-    plan = replace(plan, draft=plan_draft(plan))
+    if (draft := plan_draft(plan)) and draft.model:
+        draft = replace(draft, model=replace(draft.model, fp8_cache=target.fp8_cache))
+    plan = replace(plan, draft=draft)
     for shard in Shard(0, config.tensor_parallel_size).peers:
         if asked := asked_blocks(plan, shard):
             plan = within(plan, asked[0])

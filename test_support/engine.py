@@ -11,6 +11,7 @@ from engine.drafting.loading import free_proposers
 from engine.drafting.planning import plan_draft
 from engine.drafting.proposers import model as draft_model
 from engine.drafting.proposers import self_draft
+from engine.drafting.proposers.chains import without_waits
 from engine.drafting.proposers.eagle.loader import EagleLoader
 from engine.grammar.matcher import Matchers
 from engine.local import LocalEngine
@@ -103,12 +104,11 @@ class Rig:
     `write(folder, **keys)` makes the target.
     """
 
-    def __init__(self, folder, kernels=None, dtype="bfloat16", write=write_tiny_model, quantization=None):
+    def __init__(self, folder, kernels=None, dtype="bfloat16", write=write_tiny_model, quantization=None, **flags):
         self.folder = write(folder / "target", dtype=dtype, vocab_size=544, eos_token_id=[2, 0])
         draft = write_tiny_model(folder / "draft", dtype=dtype, vocab_size=512, num_hidden_layers=1)
-        config = Config(
-            str(self.folder), quantization=quantization, speculative_config=SpeculativeConfig(model=str(draft))
-        )
+        speculation = SpeculativeConfig(model=str(draft))
+        config = Config(str(self.folder), quantization=quantization, speculative_config=speculation, **flags)
         self.plan = resolve(config)
         self.head = write_tiny_head(folder / "head", self.folder, draft_vocab=400, **{TAPS: [0, 1]})
         headed = dataclasses.replace(config, speculative_config=SpeculativeConfig(model=str(self.head)))
@@ -148,9 +148,8 @@ class Rig:
         cache = KVCache(plan.target, self.kernels, limits["blocks"], limits["block_size"], slots=slots)
         target = Decoder(plan.target, self.weights, cache, self.kernels, length, taps=draft.taps)
         free = [*free_proposers(plan, self.vocabulary), *((each.name, each) for each in proposers)]
-        speculation = Speculation(
-            spec, free, draft.start and draft.start(Rank(self.kernels), target), clock, plan.has_experts
-        )
+        started = draft.start and without_waits(draft.start(Rank(self.kernels), target), self.kernels)
+        speculation = Speculation(spec, free, started, clock, plan.has_experts)
         return Worker(
             Capacity(first_lookahead=speculation.first_lookahead, **limits),
             Language(self.vocabulary, len(self.vocabulary.token_bytes), frozenset(plan.eos_ids), length),

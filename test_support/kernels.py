@@ -8,6 +8,8 @@ from torch.nn.functional import gelu, silu
 from forerun_kernels.protocol import Activation, Minifloats, Quantized, Rows
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
+FP8 = torch.float8_e4m3fn
+CACHES = [*FLOATS, FP8]
 FORMATS = [*FLOATS, (8, 64), (8, 128), (4, 32), (4, 96), (4, 128)]
 MINIFLOATS = [("e4m3", 32), ("e4m3", 128), ("e4m3", 384), ("e4m3", 4096), ("e2m1", 16), ("e2m1", 32)]
 ACTIVATIONS = [Activation("silu"), Activation("gelu"), Activation("sigmoid"), Activation("clamped", 1.702, 1.5)]

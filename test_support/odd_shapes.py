@@ -11,6 +11,7 @@ from forerun_kernels.reference import ReferenceKernels
 from forerun_kernels.sampling import SampleRow, SampleRule
 from test_support.kernels import (
     ACTIVATIONS,
+    CACHES,
     FIXED_POINT,
     FLOATS,
     FORMATS,
@@ -101,7 +102,7 @@ def _attention(kernels, rng, tested):
     """The sequence ends in the cache's last block, and in its table's last entry."""
     length, block_size, kv_heads, head_dim = _size(rng, 300), _size(rng, 50), _size(rng, 3), 2 * _size(rng, 65)
     blocks, count = -(-length // block_size), _size(rng, 20)
-    dtype = rng.choice(FLOATS)
+    dtype = rng.choice(CACHES)
     cache = kernels.new_cache(blocks, block_size, kv_heads, head_dim, dtype)
     table = ints([[*rng.sample(range(blocks - 1), blocks - 1), blocks - 1]])
 

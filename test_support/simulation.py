@@ -110,9 +110,9 @@ class Modelling:
 
     def guess(self, questions):
         if self.reading is Reading.BLOCK and questions[0].path:
-            return [self._guesses() if len(path) < BLOCK else [] for _, path, _ in questions]
+            return [self._guesses() if len(path) < BLOCK else [] for _, path, *_ in questions]
         rows, passes = 0, 1
-        for context, path, _ in questions:
+        for context, path, *_ in questions:
             missing = self._missing(context, path)
             rows += self.backlog(context) + (BLOCK if self.reading is Reading.BLOCK else len(missing - {()}))
             passes = max(passes, len(missing)) if self.reading is Reading.LEVEL else 1

@@ -49,7 +49,6 @@ COMMON = (
     *_row("Tool calls are always on.", either="enable_auto_tool_choice"),
     *_row("There are no pipelines: a replica has one stage.", pipeline_parallel_size="1"),
     *_row("Ranks always divide the width of each expert.", either="enable_expert_parallel"),
-    *_row("The KV cache always has the type of `--dtype`, and is never quantized.", kv_cache_dtype="auto"),
     *_row("Usage always counts the cached tokens.", on="enable_prompt_tokens_details"),
     *_row(
         "The tokenizer and the configuration are always read from Hugging Face's files.",
@@ -120,7 +119,7 @@ _MODELS = (
     ),
     *_row("The hub's token comes only from `HF_TOKEN` or a saved login.", never="hf_token"),
     *_row(
-        "Quantization has no settings but `--quantization`.",
+        "Quantization has no settings but `--quantization` and `--kv-cache-dtype`.",
         either="allow_deprecated_quantization",
         never="quantization_config kv_cache_dtype_skip_layers",
     ),

@@ -71,6 +71,12 @@ class ModelSpec:
     may_be_pickled: bool = False  # only a head may, since many are published in no other form
     mtp: MtpHead | None = None  # what the family publishes; the tensors may be missing
     prefix: str = ""  # of its tensors' names, if it is only a part of its checkpoint
+    fp8_cache: bool = False
+
+    @property
+    def cache_dtype(self) -> str:
+        """torch's name for the type of its keys and values."""
+        return "float8_e4m3fn" if self.fp8_cache else self.dtype
 
     @property
     def logits(self) -> int:

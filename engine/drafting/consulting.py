@@ -11,7 +11,8 @@ from engine.drafting.tree import Node
 
 _SMALL_BACKLOG = 8  # rows that a guessing pass takes along at about no cost
 # Below a node where the model has yet to speak, free guesses are followed while they are this likely.
-_LEAST_LEAD = {Reading.TREE: 0.15, Reading.LEVEL: 0.6, Reading.BLOCK: 0.6}
+_LEAST_LEAD = {Reading.TREE: 0.15, Reading.LEVEL: 0.6, Reading.BLOCK: 0.6, Reading.CHAIN: 0.6}
+_ASKED_AT_ROOT = Reading.BLOCK, Reading.CHAIN
 
 
 class _Wish(NamedTuple):
@@ -32,15 +33,19 @@ class Consultant:
         self._clock = clock
         self._catch_up_rows = 0
         self._left_out: set[Draft] = set()  # for the rest of this step
+        self._asked = False  # in this step
 
     def begin_step(self, drafts: Sequence[Draft]) -> None:
         self._catch_up_rows = self._controller.catch_up_rows
         self._left_out.clear()
+        self._asked = False
         if self._controller.model_rests:
             self._probe(drafts)
 
     def consult(self, drafts: Sequence[Draft]) -> bool:
-        """Run one pass, if it pays."""
+        """Run one pass, if it pays. Chains are drafted once a step."""
+        if self._asked and self._model.reading is Reading.CHAIN:
+            return False
         wishes = [wish for draft in drafts if draft not in self._left_out and (wish := self._wish(draft))]
         wishes = [wish for wish in wishes if self._caught_up(wish.draft)]
         if not wishes:
@@ -52,8 +57,8 @@ class Consultant:
         return True
 
     def hear_block(self, draft: Draft, node: Node) -> None:
-        """Take what a model that has drafted a whole block says after this node."""
-        if self._model.reading is Reading.BLOCK and draft.root.heard and node.row and not node.heard:
+        """Take what a model that has drafted a whole block or chain says after this node."""
+        if self._model.reading in _ASKED_AT_ROOT and draft.root.heard and node.row and not node.heard:
             (guesses,) = self._model.guess([Question(draft.context, node.path, node.row)])
             draft.hear_model(node, guesses, self._controller.least_reach)
 
@@ -63,7 +68,7 @@ class Consultant:
         wanted: dict[Path, Node] = {}
         below: set[Path] = set()  # the wanted nodes and their descendants
         total, rows, passes = 0.0, 0, 1
-        for node in (draft.root,) if reading is Reading.BLOCK else (draft.root, *draft.chosen):
+        for node in (draft.root,) if reading in _ASKED_AT_ROOT else (draft.root, *draft.chosen):
             if follows := node.path[:-1] in below:
                 below.add(node.path)
             if node.heard or node.guessed is None or (follows and reading is not Reading.TREE):
@@ -84,6 +89,10 @@ class Consultant:
                 total, rows = total + gain, rows + (1 if reading is Reading.LEVEL else max(1, unread))
             wanted[node.path] = node
             below.add(node.path)
+        if wanted and reading is Reading.CHAIN:
+            passes = controller.chain_depth(draft, prices)
+            while passes > 1 and model.unread(draft.context, (0,) * (passes - 1)) is None:
+                passes -= 1
         return _Wish(draft, list(wanted.values()), rows, total, passes) if wanted else None
 
     def _caught_up(self, draft: Draft) -> bool:
@@ -112,11 +121,12 @@ class Consultant:
         for draft, _, rows, *_ in wishes:
             backlog = self._model.backlog(draft.context) or 0
             spans.append((draft.position - backlog, max(0, backlog - 1) + rows))
-        asked = [(wish.draft, node) for wish in wishes for node in wish.nodes]
-        started = self._clock()
-        answers = self._model.guess([Question(draft.context, node.path, node.row) for draft, node in asked if node.row])
+        asked = [(wish.draft, node, wish.passes) for wish in wishes for node in wish.nodes]
+        questions = [Question(draft.context, node.path, node.row, depth) for draft, node, depth in asked if node.row]
+        self._asked, started = True, self._clock()
+        answers = self._model.guess(questions)
         self._controller.record_model_passes(Work.of(spans), self._clock() - started, max(w.passes for w in wishes))
-        for (draft, node), guesses in zip(asked, answers, strict=True):
+        for (draft, node, _), guesses in zip(asked, answers, strict=True):
             draft.hear_model(node, guesses, self._controller.least_reach if node.path else 0.0)
 
     def _probe(self, drafts: Sequence[Draft]) -> None:

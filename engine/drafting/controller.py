@@ -20,6 +20,7 @@ _BASELINE_STEPS = 300  # a plain step this often, or the cost of not drafting wo
 _CAUTION = 0.25  # an unsure row must pay by a margin: one that only just pays loses if the estimates are off
 _LEAST_GAIN = 0.02  # expected tokens below which a row is not worth having, however cheap it looks
 _LOOKAHEAD = 4  # draft tokens
+_LONGEST_CHAIN = 8  # that is bought unseen
 _SECOND_GUESS = 0.4  # how often a draft model's is right where its first is wrong
 _LONG_RUNS = 8, 16, 32  # rows, over which the dear first ones of a model with experts may be repaid
 _LIKELY_ANSWER = 128  # tokens, where nothing better is known
@@ -155,6 +156,13 @@ class LengthController:
         first = rate + (1 - rate) * rate * hint
         second = worth((1 - max(first, hint)) * _SECOND_GUESS * rate) if draft.branches else 0.0
         return worth(first) - worth(hint) + second
+
+    def chain_depth(self, draft: Draft, prices: Prices) -> int:
+        """How many tokens to draft before seeing any: each must be likely enough to repay its row and its pass."""
+        if not self.adaptive:
+            return draft.most_depth
+        depths = range(2, min(draft.most_depth, _LONGEST_CHAIN) + 1)
+        return 1 + sum(draft.model_rate**depth > max(prices.row + prices.level, _LEAST_GAIN) for depth in depths)
 
     def buy_model_passes(self, work: Work, passes: int, gain: float) -> bool:
         """`gain` has allowed for all passes but the first."""

@@ -1,11 +1,12 @@
 """What a proposer sees and what it gives. No proposer can change an answer: every guess is verified."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from engine.checkpoint.files import ModelFiles
 from engine.model.decoder import Decoder
@@ -100,12 +101,14 @@ class Reading(Enum):
     TREE = auto()  # any nodes, with their ancestors
     LEVEL = auto()  # only nodes whose parents it has read
     BLOCK = auto()  # it is asked at the root, and then answers for the nodes below without a pass
+    CHAIN = auto()  # the same, but only along its own likeliest tokens, and in a pass for each
 
 
 class Question(NamedTuple):
     context: Context
     path: Path
     row: SampleRow  # how the target will choose the token after the path
+    depth: int = 1  # of the chain that is wanted
 
 
 class Computed(NamedTuple):
@@ -143,6 +146,21 @@ class DraftModel(Protocol):
         """The request has left, or lost its blocks."""
 
     def blocks_reused(self, blocks: Sequence[int]) -> None: ...
+
+
+Chain = Generator[Tensor, Tensor, None]
+"""Yields logits [requests, vocab], valid until it goes on. It is sent the tokens of the first few, which go deeper."""
+
+
+@runtime_checkable
+class Chaining(DraftModel, Protocol):
+    """A draft model that can read tokens which the host has yet to see."""
+
+    def chain(self, contexts: Sequence[Context]) -> Chain:
+        """Starts at their roots, at which it has not been asked in this step."""
+
+    def chained(self, context: Context, path: Path) -> None:
+        """What it turns out to have read."""
 
 
 class LoadedDraft(NamedTuple):

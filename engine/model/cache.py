@@ -58,7 +58,7 @@ class KVCache:
         self.block_size = block_size
         self.slots = slots or Slots()
         self.layers: list[Any] = []
-        dtype, allocated = getattr(torch, spec.dtype), blocks + kernels.platform.spare_blocks
+        dtype, allocated = getattr(torch, spec.cache_dtype), blocks + kernels.platform.spare_blocks
         for mixer in spec.mixers:
             if isinstance(mixer, GatedDeltaNet):
                 layer = RecurrentCache.allocate(mixer, shard, self.slots.total, kernels.device)
@@ -70,7 +70,7 @@ class KVCache:
 
 
 def block_bytes(spec: ModelSpec, block_size: int, shard: Shard = WHOLE) -> int:
-    dtype: torch.dtype = getattr(torch, spec.dtype)
+    dtype: torch.dtype = getattr(torch, spec.cache_dtype)
     width = sum(cached_heads(mixer, shard) * mixer.head_dim for mixer in spec.mixers if isinstance(mixer, Attention))
     return 2 * block_size * width * dtype.itemsize
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from engine.checkpoint.spec import ModelSpec
 from engine.model.cache import KVCache
-from engine.model.inputs import PASS_ROWS, Batch
+from engine.model.inputs import Batch
 from engine.model.layers.context import Context, Stage, Workspace
 from engine.model.layers.delta_net import GatedDeltaNet
 from engine.model.layers.layer_embedding import EMBEDDED
@@ -40,11 +40,14 @@ class ForwardPass:
             raise ValueError(f"The taps {self.taps} are not all among {len(spec.layers)} layers.")
         self._vocab, self._scored = shard.part(spec.vocab), shard.part(spec.logits)
         self._group = self.group if shard.size > 1 else None
-        self._workspace = Workspace(self.kernels, self.cache.layers, self._group, spec.rms_eps, self.max_model_len)
+        self.pass_rows = rows = self.kernels.platform.pass_rows
+        self._workspace = Workspace(
+            self.kernels, self.cache.layers, self._group, spec.rms_eps, self.max_model_len, rows
+        )
         for mixer in spec.mixers:  # now, so that no step waits for a table
             if rope := getattr(mixer, "rope", None):
                 self._workspace.cos_sin(rope)
-        self._all_rows = torch.arange(PASS_ROWS, dtype=torch.int32, device=device)
+        self._all_rows = torch.arange(rows, dtype=torch.int32, device=device)
         self._pass_tapped = self._workspace.buffer("tapped", len(self.taps) * spec.hidden)
 
     def stages(self, batch: Batch, wanted: Tensor | None, logits: Tensor) -> Iterator[Stage]:

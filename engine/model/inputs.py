@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from engine.model.paths import trace_paths
+from forerun_kernels.host import HostPlatform
 from forerun_kernels.protocol import MAX_DETOUR, Rows, Runs
 
-PASS_ROWS = 512  # bounds the activations' memory
+PASS_ROWS = HostPlatform.pass_rows  # which every platform allows
 KEPT_ROWS = 256  # of drafts in a step, whose inputs a recurrent model keeps
 NO_SLOT = -1
 _LEFT_OUT = -1
@@ -121,32 +122,43 @@ class Inputs:
         self._detours = np.zeros((max_rows, 1 + MAX_DETOUR), np.int32)
         self._detoured = 0  # every row from this one on has no detour
         self._tables = np.zeros((max_rows, -(-max_model_len // block_size)), np.int32)
-        self._counting = np.arange(max(max_rows, max_model_len), dtype=np.int32)
 
-    def stage(self, spans: Sequence[Span]) -> tuple[int, int]:
-        """Fill the buffers. Returns the number of rows, and of those that want logits."""
-        row = wanted = 0
+    def stage(self, spans: Sequence[Span], drawn: Tensor | None = None) -> tuple[int, int]:
+        """Fill the buffers. Returns the number of rows, and of those that want logits.
+
+        drawn: [rows] on the device, of any type: the tokens, where the spans' own only hold their places.
+        """
         if self._detoured:
             self._detours[: self._detoured, 0] = 0
             self._detoured = 0
+        all_tokens: list[int] = []
+        positions: list[int] = []
+        sequences: list[int] = []
+        wanted: list[int] = []
+        trees, tables, size = [], self._tables, self._block_size
         for sequence, (tokens, start, blocks, logits, _, parents) in enumerate(spans):
             count = len(tokens)
-            end = row + count
-            used = -(-(start + count) // self._block_size)
+            used = -(-(start + count) // size)
             # Kernels trust these indices, and numpy would stretch a single value over a longer slice.
             if len(blocks) < used or start + count > self._max_model_len or logits > count:
                 raise ValueError(f"{count} tokens at {start}, {logits} with logits, overrun their span or its blocks.")
-            self._tokens[row:end] = tokens
-            self._positions[row:end] = self._counting[start : start + count]
-            self._sequences[row:end] = sequence
-            self._wanted[wanted : wanted + logits] = self._counting[end - logits : end]
-            self._tables[sequence, :used] = blocks[:used]
+            all_tokens.extend(tokens)
+            positions += range(start, start + count)
+            sequences += [sequence] * count
+            end = len(positions)
+            wanted += range(end - logits, end)
+            tables[sequence, :used] = blocks[:used]
             if len(parents):
-                self._stage_paths(parents, start + count, min(count, len(parents)), end)
-            row, wanted = end, wanted + logits
+                trees.append((parents, start + count, min(count, len(parents)), end))
+        self._columns[:3, : len(positions)] = all_tokens, positions, sequences
+        self._wanted[: len(wanted)] = wanted
+        for tree in trees:
+            self._stage_paths(*tree)
         if self._recurrent:
             self._stage_states(spans)
-        return row, wanted
+        if drawn is not None:
+            self._buffers()[0][0, : len(drawn)] = drawn
+        return len(positions), len(wanted)
 
     def stage_replays(self, replays: Sequence[Replay]) -> None:
         self._clear_states()
@@ -198,7 +210,7 @@ class Inputs:
                 self._stage_skips(span, saves[-1][0] if saves else span.start, offset)
             if kept_at is not None:
                 first = offset + saves[-1][0]
-                self._kept[first:row] = self._counting[kept_at : kept_at + row - first]
+                self._kept[first:row] = range(kept_at, kept_at + row - first)
 
     def _stage_skips(self, span: Span, saved: int, offset: int) -> None:
         """A slot's row is `offset` further on. No state is at hand from before the first `saved` tokens."""

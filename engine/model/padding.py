@@ -1,14 +1,18 @@
 """The inputs of a platform that has buckets, as a GPU does: they are uploaded, and small passes are padded."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from engine.model.inputs import Inputs, Replay, Span
 from forerun_kernels.protocol import Kernels
 from forerun_kernels.transfer import upload
+
+_UNKNOWN = -1  # no token, so that the next one is sent whatever it is
 
 
 def new_inputs(
@@ -25,7 +29,7 @@ def new_inputs(
 
 
 class PaddedInputs(Inputs):
-    """Mirrors the host's buffers in persistent ones on the device, without waiting for it.
+    """Mirrors the host's buffers on the device, without waiting for it. Only what has changed travels.
 
     A pass is padded to a bucket so that a few CUDA graphs serve every small batch. A padding row is a sequence
     of its own, one token long, in a block that no request holds.
@@ -43,28 +47,42 @@ class PaddedInputs(Inputs):
         super().__init__(max_rows, max_model_len, block_size, recurrent)
         self._padding = Span([0], 0, [spare_block], 0)
         self.buckets = kernels.platform.buckets
-        self._device = device = kernels.device
-        self._device_columns = torch.zeros(self._columns.shape, dtype=torch.int32, device=device)
-        self._device_tables = torch.zeros(self._tables.shape, dtype=torch.int32, device=device)
-        self._device_detours = torch.zeros(self._detours.shape, dtype=torch.int32, device=device)
-        self._device_detoured = 0
+        self._arrays = self._columns, self._tables, self._detours
+        self._sent = [np.zeros(array.shape, np.int32) for array in self._arrays]
+        self._starts = list(accumulate((array.size for array in self._arrays), initial=0))
+        self._flat = torch.zeros(self._starts[-1], dtype=torch.int32, device=kernels.device)
+        parts = self._flat.split([array.size for array in self._arrays])
+        columns, tables, detours = (part.view(array.shape) for part, array in zip(parts, self._arrays, strict=True))
+        self._views = columns, tables, detours
 
-    def stage(self, spans: Sequence[Span]) -> tuple[int, int]:
-        rows = sum(len(span.tokens) for span in spans)
+    def stage(self, spans: Sequence[Span], drawn: Tensor | None = None) -> tuple[int, int]:
+        rows, detoured = sum([len(span.tokens) for span in spans]), self._detoured
         padded = [*spans, *[self._padding] * ((self.bucket(rows) or rows) - rows)]
         _, wanted = super().stage(padded)
         self._wanted[wanted:] = 0  # a graph takes logits for a whole bucket of rows
-        used = len(padded), -(-max(span.start + len(span.tokens) for span in padded) // self._block_size)
-        self._device_columns.copy_(upload(self._columns, self._device))
-        self._device_tables[: used[0], : used[1]].copy_(upload(self._tables[: used[0], : used[1]], self._device))
-        if changed := max(self._detoured, self._device_detoured):  # so that chains upload no more than they need
-            self._device_detours[:changed].copy_(upload(self._detours[:changed], self._device))
-        self._device_detoured = self._detoured
+        used = -(-max([span.start + len(span.tokens) for span in padded]) // self._block_size)
+        self._send(self._columns.shape, (len(padded), used), (max(detoured, self._detoured), self._detours.shape[1]))
+        if drawn is not None:
+            self._views[0][0, :rows] = drawn
+            self._sent[0][0, :rows] = _UNKNOWN
         return rows, wanted
 
     def stage_replays(self, replays: Sequence[Replay]) -> None:
         super().stage_replays(replays)
-        self._device_columns.copy_(upload(self._columns, self._device))
+        self._send(self._columns.shape)
+
+    def _send(self, *corners: tuple[int, ...]) -> None:
+        """For each array in turn, the rows and the columns that may have changed."""
+        places, values = [], []
+        for (rows, columns), array, sent, start in zip(corners, self._arrays, self._sent, self._starts, strict=False):
+            if rows and len(changed := np.flatnonzero(array[:rows, :columns] != sent[:rows, :columns])):
+                changed += changed // columns * (array.shape[1] - columns)
+                sent.put(changed, new := array.take(changed))
+                places.append(start + changed)
+                values.append(new)
+        if places:
+            both = upload(np.concatenate(places + values, dtype=np.int32).reshape(2, -1), self._flat.device)
+            self._flat.index_put_((both[0],), both[1])
 
     def _buffers(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self._device_columns, self._device_tables, self._device_detours
+        return self._views

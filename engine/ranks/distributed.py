@@ -32,9 +32,10 @@ class DistributedGroup:
         for own, each in zip(columns, self._from_all(padded), strict=True):
             whole[:, own.start : own.stop] = each[:, : len(own)]
 
-    def _from_all(self, own: Tensor) -> list[Tensor]:
-        parts = list(own.new_empty(self.shard.size, *own.shape))
-        self._backend.allgather([parts], [own]).wait()
+    def _from_all(self, own: Tensor) -> Tensor:
+        """Into one tensor, since a list of them would be filled by a copy for each."""
+        parts = own.new_empty(self.shard.size, *own.shape)
+        self._backend._allgather_base(parts.flatten(), own.flatten()).wait()
         return parts
 
 

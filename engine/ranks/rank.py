@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
     Group = SharedMemoryGroup | DistributedGroup
 
-_Method = Literal["forward", "replay", "move"]
+_Method = Literal["forward", "feed", "replay", "move"]
 
 
 class _Order(NamedTuple):
@@ -79,16 +79,16 @@ class Rank:
                 return
             self._obey(order)
 
-    def _obey(self, order: _Order) -> Any:
-        return getattr(Decoder, order.method)(self._decoders[order.decoder], order.argument)
+    def _obey(self, order: _Order, *own: object) -> Any:
+        return getattr(Decoder, order.method)(self._decoders[order.decoder], order.argument, *own)
 
-    def _lead(self, decoder: int, method: _Method, argument: Sequence[Any]) -> Any:
+    def _lead(self, decoder: int, method: _Method, argument: Sequence[Any], *own: object) -> Any:
         """A pass that breaks off leaves the ranks out of step. So it is the last, even if it only was a draft's."""
         if self._failure:
             raise RankLost(self._failure)
         try:
             self.peers.broadcast(order := _Order(decoder, method, argument))
-            return self._obey(order)
+            return self._obey(order, *own)
         except Exception as error:
             self._failure = f"A forward pass on {self.peers.size} ranks broke off: {error}"
             raise RankLost(self._failure) from error
@@ -112,6 +112,10 @@ class _Leading(Decoder):
 
     def forward(self, spans: Sequence[Span]) -> Tensor:
         return self.lead("forward", spans) if self.lead else super().forward(spans)
+
+    def feed(self, spans: Sequence[Span], drawn: Tensor | None = None) -> Tensor:
+        assert self.lead
+        return self.lead("feed", spans, drawn)
 
     def replay(self, replays: Sequence[Replay]) -> None:
         assert self.lead

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from engine.drafting.interface import DraftModel, LoadedDraft
 from engine.drafting.loading import load_draft
+from engine.drafting.proposers.chains import without_waits
 from engine.model.cache import (
     KVCache,
     Slots,
@@ -41,7 +42,7 @@ class Loaded(NamedTuple):
         plan = self.plan
         cache = KVCache(plan.target, rank.kernels, self.blocks, plan.config.block_size, rank.shard, self.slots)
         target = rank.decoder(plan.target, self.weights, cache, plan.max_model_len, self.draft.taps)
-        return target, self.draft.start(rank, target) if self.draft.start else None
+        return target, without_waits(self.draft.start(rank, target), rank.kernels) if self.draft.start else None
 
 
 def load(plan: Plan, rank: Rank) -> Loaded:

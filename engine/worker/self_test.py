@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from engine.errors import StartupError
-from engine.model.decoder import CAPTURE_ROWS, Decoder, Span
+from engine.model.decoder import Decoder, Span
 from engine.model.shard import Group
 from engine.plan import Plan
 from engine.ranks.rank import Rank
@@ -16,8 +16,8 @@ from forerun_kernels.reference import ReferenceKernels
 from forerun_kernels.self_check import CheckFailed, check_kernels
 from forerun_kernels.self_check.cases import Case, Cases
 
-PROMPT_TOKENS = CAPTURE_ROWS + 33
-_SHORTER = 1, 3, 33, CAPTURE_ROWS  # rows; a graph of its own size, padded ones, and the largest
+PROMPT_TOKENS = 161
+_SHORTER = 1, 3, 33, 129  # rows; a graph of its own size, and padded ones that take each of a product's tiles
 
 
 def check_device(plan: Plan, rank: Rank) -> None:
@@ -32,17 +32,20 @@ def check_device(plan: Plan, rank: Rank) -> None:
 def check_passes(target: Decoder) -> None:
     """On every rank, while the cache is empty: a prompt's first rows must not depend on how many follow them.
 
-    The longest is past the captured sizes, so this also compares graphs with launches, at the model's real shapes.
+    The longest pass is filled up past the captured sizes, so this also compares graphs with launches.
     """
     length, size = min(PROMPT_TOKENS, target.max_model_len), target.cache.block_size
     tokens, blocks = [(7 * at + 5) % target.spec.vocab for at in range(length)], list(range(-(-length // size)))
-    whole = target.forward([Span(tokens, 0, blocks, length)]).clone()
+    filling = [Span([0], 0, [target.cache.blocks], 0)] * target.captured_rows
+    logits = target.forward([Span(tokens, 0, blocks, length), *filling])
+    whole = logits.clone()
+    logits.fill_(torch.nan)  # or a graph that writes nothing would pass
     with _reported(target.kernels):
         for rows in (each for each in _SHORTER if each < length):
             logits = target.forward([Span(tokens[:rows], 0, blocks, rows)])
             if not torch.equal(logits.view(torch.int32), whole[:rows].view(torch.int32)):
                 raise CheckFailed(
-                    f"the model gives a row other bits in a pass of {rows} than in one of {length}, so drafts could "
+                    f"the model gives a row other bits in a pass of {rows} than in a long one, so drafts could "
                     "change answers. If --enforce-eager cures this, the cause is in the CUDA graphs"
                 )
 
@@ -58,7 +61,7 @@ def _cases(plan: Plan) -> Iterator[Case]:
         yield from cases.experts(dtype)
     if spec.recurrent:
         yield from cases.recurrence()
-    yield from cases.attention(dtype)
+    yield from cases.attention(getattr(torch, spec.cache_dtype))
     yield from cases.rowwise(dtype)
     yield from cases.sampler()
 

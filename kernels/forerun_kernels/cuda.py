@@ -14,7 +14,9 @@ _OLDEST_DRIVERS = {"12": 525, "13": 580}  # by CUDA's major version
 class CudaPlatform:
     """`forerun_kernels.protocol.Platform`, for the current device."""
 
-    buckets: tuple[int, ...] = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)  # each takes a CUDA graph
+    buckets: tuple[int, ...] = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512)
+    pass_rows = 2048
+    asynchronous = True
     spare_blocks = 1
     collectives = "NCCL"
     captures_torch = True

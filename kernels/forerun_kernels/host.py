@@ -16,6 +16,8 @@ class HostPlatform:
     """`forerun_kernels.protocol.Platform`."""
 
     buckets: tuple[int, ...] = ()
+    pass_rows = 512
+    asynchronous = False
     spare_blocks = 0
     collectives = "gloo"
     captures_torch = False

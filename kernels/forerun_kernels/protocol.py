@@ -4,8 +4,8 @@ Every kernel is batch-invariant: the bits of an output row depend on that row's 
 other rows, their number, the row's place among them, the block size or the number of threads.
 
 Activations are float32 matrices on `Kernels.device`. Their rows may be strided (a column slice of a wider
-buffer); their columns are contiguous. Kernels write into buffers that the caller owns, so that a whole
-forward pass can be captured once and replayed.
+buffer); their columns are contiguous. The one exception is `Kernels.input_dtype`. Kernels write into buffers that
+the caller owns, so that a whole forward pass can be captured once and replayed.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from forerun_kernels.sampling import Sampled, SampleRow
+from forerun_kernels.sampling import Draw, Sampled, SampleRow
 
 MAX_DETOUR = 32
 """The most nodes on one path of a tree whose places differ from their positions."""
@@ -197,6 +197,14 @@ class Platform(Protocol):
         """The numbers of rows that small passes are padded to, where a capture is too dear to make for every number."""
 
     @property
+    def pass_rows(self) -> int:
+        """The most rows in a pass, which bounds the activations' memory."""
+
+    @property
+    def asynchronous(self) -> bool:
+        """Whether kernels run behind the host, so that every wait for a result leaves the device idle."""
+
+    @property
     def spare_blocks(self) -> int:
         """Blocks after a KV cache's last, which take what padding rows write."""
 
@@ -246,7 +254,8 @@ class Kernels(Protocol[M, C]):
     def pack(self, weight: Tensor | Quantized | Minifloats, bias: Tensor | None = None) -> M:
         """Copy weight [outputs, inputs] (bfloat16, float16, float32 or quantized) and bias [outputs].
 
-        A back end may round bfloat16 to 16-bit fixed point.
+        A back end may round bfloat16 to 16-bit fixed point. In a product it may round a group's scale to bfloat16, and
+        then each scaled weight.
         """
 
     def quantize(self, matrix: M, bits: int, group_size: int, columns: Columns | None = None) -> M:
@@ -263,7 +272,10 @@ class Kernels(Protocol[M, C]):
         """
 
     def new_cache(self, blocks: int, block_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> C:
-        """One layer's keys and values. Slots start as garbage, NaNs included."""
+        """One layer's keys and values. Slots start as garbage, NaNs included.
+
+        dtype: that of a float matrix, or `torch.float8_e4m3fn`, in which finite values stop at ±448 and others are NaN.
+        """
 
     def embed(self, table: M, tokens: Tensor, out: Tensor) -> None:
         """out [rows, inputs] = the rows of `table` at tokens (int32 [rows]).
@@ -276,6 +288,12 @@ class Kernels(Protocol[M, C]):
 
     def norm_heads(self, x: Tensor, weight: Tensor, eps: float) -> None:
         """`rms_norm` in place, on each head of x [rows, heads * head_dim]. weight: float32 [head_dim]."""
+
+    def input_dtype(self, matrix: M) -> torch.dtype:
+        """float32, or what `linear` would first round x to for this matrix.
+
+        A contiguous x may have that type already, and so may the `out` of `rms_norm`, `attend` and `glu`.
+        """
 
     def linear(self, x: Tensor, matrix: M, out: Tensor, add: bool = False) -> None:
         """out [rows, outputs] = x [rows, inputs] @ matrix.T + bias, or += with `add`.
@@ -293,6 +311,9 @@ class Kernels(Protocol[M, C]):
 
     def store(self, keys: Tensor, values: Tensor, cache: C, rows: Rows) -> None:
         """Round keys and values [rows, kv_heads * head_dim] to the cache's dtype, into their rows' own places."""
+
+    def rotate_and_store(self, heads: Tensor, values: Tensor, cos_sin: Tensor, cache: C, rows: Rows) -> None:
+        """`rotate` and then `store`. heads: queries, and then keys, which may or may not change."""
 
     def move(self, cache: C, sources: Tensor, targets: Tensor) -> None:
         """Copy the keys and values in slots `sources` to slots `targets`, a slot being `block * block_size + offset`.
@@ -317,7 +338,7 @@ class Kernels(Protocol[M, C]):
         all of them. No other slot reaches its result, whose bits do not depend on the places of those positions.
         A head has at most 512 columns.
         sinks: float32 [heads], for each head one more score in the softmax, which is not scaled and has no value.
-        A back end may round the queries and the softmax's weights to the cache's dtype.
+        A back end may round the queries and the softmax's weights to the cache's dtype, or for FP8 to bfloat16.
         """
 
     def glu(self, gate: Tensor, up: Tensor, out: Tensor, activation: Activation = SILU) -> None:
@@ -373,3 +394,6 @@ class Kernels(Protocol[M, C]):
 
     def sample(self, logits: Tensor, rows: Sequence[SampleRow]) -> list[Sampled]:
         """Choose a token for each row of logits [rows, vocab], as `sampling.py` defines. Keeps `logits`."""
+
+    def draw(self, logits: Tensor, rows: Sequence[SampleRow]) -> Draw:
+        """`sample` for one row or more, without waiting for the device."""

@@ -17,12 +17,15 @@ The noise of token t is `-log(-log(u))` in float64, where `u = ((mix(key + GOLDE
 with wrapping 64-bit arithmetic and `key = noise_key(seed, position)`: output t of a SplitMix64 stream.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 GOLDEN = 0x9E3779B97F4A7C15
 MIX_MULTIPLIERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
@@ -101,3 +104,10 @@ class Sampled(NamedTuple):
     margin: float  # the winner's lead over the runner-up, at most MAX_MARGIN: how sure a draft model is
     logprob: float = 0.0
     top: tuple[tuple[int, float], ...] = ()
+
+
+class Draw(NamedTuple):
+    """Sampling that may still be under way."""
+
+    tokens: "Tensor"  # [rows] on the device, of any type: each `Sampled.token`
+    read: Callable[[], list[Sampled]]  # after the next `Platform.synchronize`

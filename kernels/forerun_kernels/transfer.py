@@ -1,4 +1,4 @@
-"""Copies from the host that never wait for the device."""
+"""Copies between the host and the device that never wait for the device."""
 
 from typing import Any
 
@@ -16,3 +16,8 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     staged = torch.empty(source.shape, dtype=source.dtype, pin_memory=device.type == "cuda")
     staged.numpy()[...] = array
     return staged.to(device, non_blocking=True)
+
+
+def download(tensor: Tensor) -> Tensor:
+    """A copy on the host, which may be read after the next `Platform.synchronize`."""
+    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda).copy_(tensor, non_blocking=True)

@@ -31,9 +31,9 @@ def test_nothing_around_a_request_changes_its_answer(rig, first_seed):
     assert any(events.cache_hits for _, events in runs)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
-def test_it_holds_in_the_other_dtypes(tmp_path, dtype):
-    rig = Rig(tmp_path, dtype=dtype)
+@pytest.mark.parametrize("types", [{"dtype": "float16"}, {"dtype": "float32"}, {"kv_cache_dtype": "fp8"}], ids=str)
+def test_it_holds_in_the_other_dtypes(tmp_path, types):
+    rig = Rig(tmp_path, **types)
     for seed in range(1000, 1015):
         check_sameness(rig, seed)
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from test_support.kernels import FLOATS, Paged, rounds_attention, same_bits
+from test_support.kernels import CACHES, FP8, Paged, rounds_attention, same_bits
 
 
 def tolerance(kernels, dtype, head_dim):
@@ -16,7 +16,7 @@ def causal_attention(queries, keys, values, head_dim, window=0):
     return out.transpose(0, 1).flatten(1)
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", CACHES, ids=str)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "block_size"),
     [(1, 1, 2, 1), (9, 3, 64, 16), (2, 2, 80, 7), (4, 2, 22, 48), (50, 1, 8, 8), (2, 1, 128, 32)],
@@ -34,7 +34,7 @@ def test_attend_is_causal_attention_over_the_rounded_cache(kernels, dtype, heads
     torch.testing.assert_close(out.double(), torch.cat(expected), rtol=0, atol=tolerance(kernels, dtype, head_dim))
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", CACHES, ids=str)
 def test_a_later_rows_nan_never_reaches_an_earlier_row(kernels, dtype):
     queries, keys, values = torch.randn(3, 24, 32)
     keys[21:], values[21:] = torch.nan, torch.nan
@@ -93,3 +93,16 @@ def test_a_sink_is_one_more_score_that_is_not_scaled_and_has_no_value(kernels, h
     weights = torch.cat([scores, sinks[:, None, None].expand(-1, 70, 1)], dim=2).softmax(2)[..., :-1]
     torch.testing.assert_close(out.double(), (weights @ v).transpose(0, 1).flatten(1), rtol=0, atol=2e-5)
     assert torch.equal(paged.attend(queries, [(0, 65, 66)], scale=0.07, sinks=sinks), out[65:66])
+
+
+def test_an_fp8_cache_rounds_as_torch_does_and_stops_at_its_largest_value(kernels):
+    levels = torch.arange(127, dtype=torch.uint8).view(FP8).float()
+    ties = (levels[1:] + levels[:-1]) / 2
+    sizes = torch.cat(
+        [levels, ties, ties.nextafter(levels[1:]), ties.nextafter(levels[:-1]), torch.tensor([470, 3e38])]
+    )
+    values = torch.cat([sizes, -sizes, torch.tensor([torch.inf, torch.nan])])[:, None].repeat(1, 2)
+    zeros = torch.zeros_like(values)
+    out = Paged(kernels, [zeros], [values], 16, 1, FP8).attend([zeros], [(0, 0, len(values))], window=1)
+    assert torch.equal(out[:-2], values[:-2].clamp(-448, 448).to(FP8).float())
+    assert out[-2:].isnan().all()

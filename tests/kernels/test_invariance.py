@@ -5,7 +5,7 @@ import torch
 
 from test_support.backends import NAMES, back_end
 from test_support.kernels import (
-    FLOATS,
+    CACHES,
     FORMATS,
     MINIFLOATS,
     Paged,
@@ -48,7 +48,7 @@ def test_a_nan_in_linear_stays_in_its_row(name, form):
     assert out[1].isnan().all()
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", CACHES, ids=str)
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(2, 2, 64), (6, 2, 22)])
 def test_attend_ignores_the_batch_the_block_size_and_the_threads(name, dtype, heads, kv_heads, head_dim):
     queries = torch.randn(2, 140, heads * head_dim)

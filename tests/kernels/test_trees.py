@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from forerun_kernels.protocol import MAX_DETOUR, Rows
-from test_support.kernels import FLOATS, blank, ints, same_bits
+from test_support.kernels import CACHES, blank, ints, same_bits
 from test_support.tree_kernels import TreeAttention, paths_of, random_parents
 
 
@@ -16,7 +16,7 @@ def test_a_node_attends_as_its_path_would(kernels, seed):
     # Across the ends of vectors, chunks, strips and sections.
     first, count = rng.choice([0, 1, 13, 29, 60, 125, 250]), rng.choice([5, 20, 40, 70])
     heads, kv_heads, head_dim = rng.choice([(1, 1, 32), (6, 2, 64), (7, 1, 32), (2, 2, 22), (2, 1, 96)])
-    dtype = torch.bfloat16 if seed % 4 else rng.choice(FLOATS)
+    dtype = torch.bfloat16 if seed % 4 else rng.choice(CACHES)
     softmax = rng.choice([0, 0, 1, 3, 40]), rng.choice([None, torch.randn(heads)])
     shape = heads, kv_heads, head_dim, dtype, rng.choice([1, 7, 16, 32])
     tree = TreeAttention(kernels, first, random_parents(rng, first, count), *shape, *softmax)
@@ -53,7 +53,7 @@ def test_a_nodes_nan_reaches_only_its_descendants(kernels, side):
         getattr(tree, side)[slot] = kept
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", CACHES, ids=str)
 def test_a_moved_path_lies_as_if_it_had_been_stored_there(kernels, dtype):
     parents, path = [11, 11, 13, 12, 14, 12, 16], [13, 14, 16, 18]
     tree = TreeAttention(kernels, 12, parents, 4, 2, 22, dtype, 5)

@@ -5,6 +5,7 @@ can share the block. The last slot of a shared block thus holds the next token o
 A request that goes on with another token reads that one slot stale, rather than spoil it for the others.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -13,7 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from engine.drafting.interface import Computed, Context, Guess, Path, Question, Reading
+from engine.drafting.interface import Chain, Computed, Context, Guess, Path, Question, Reading
 from engine.drafting.proposers.ranking import sample_guesses
 from engine.drafting.proposers.slots import TreeSlots
 from engine.model.decoder import Decoder, Span
@@ -31,8 +32,8 @@ class Head(Protocol):
         Returns [sum of `Span.logits`, width]: the states that those rows read.
         """
 
-    def advance(self, spans: Sequence[Span], states: Sequence[Tensor]) -> Tensor:
-        """Run the spans' rows, each from its state [width]. Returns [rows, width]: the states for their children."""
+    def advance(self, spans: Sequence[Span], states: Tensor, drawn: Tensor | None = None) -> Tensor:
+        """From the rows' states [rows, width] to those for their children. `drawn` is as in `Inputs.stage`."""
 
     def logits(self, states: Tensor) -> Tensor:
         """[rows, the target's vocab], for what `advance` gave. Valid until the next call."""
@@ -75,13 +76,24 @@ class HeadProposer:
     def guess(self, questions: Sequence[Question]) -> list[Sequence[Guess]]:
         while self._advance(questions):
             pass
-        states = [self._readings[context].outputs.get(path) for context, path, _ in questions]
+        states = [self._readings[context].outputs.get(path) for context, path, *_ in questions]
         rows = [question.row for question, state in zip(questions, states, strict=True) if state is not None]
         if not rows:
             return [()] * len(questions)
         logits = self._head.logits(torch.stack([state for state in states if state is not None]))
         answers = iter(sample_guesses(self._target.kernels, logits, rows))
         return [() if state is None else next(answers) for state in states]
+
+    def chain(self, contexts: Sequence[Context]) -> Chain:
+        states, drawn = torch.stack([self._readings[context].root_state for context in contexts]), None
+        for level in itertools.count():
+            spans = [Span(each.tokens[-1:], len(each.tokens) - 2 + level, each.blocks, 0) for each in contexts]
+            states = self._head.advance(spans, states, drawn)
+            drawn = yield self._head.logits(states)
+            contexts, states = contexts[: len(drawn)], states[: len(drawn)]
+
+    def chained(self, context: Context, path: Path) -> None:
+        pass  # the target's next pass fills those slots afresh
 
     def observe(self, computed: Sequence[Computed]) -> None:
         filling: dict[Context, Span] = {}
@@ -112,7 +124,7 @@ class HeadProposer:
     def _advance(self, questions: Sequence[Question]) -> bool:
         """Read the first unread node on the way to each question. Returns whether there was any."""
         level: dict[Context, list[Path]] = {}
-        for context, path, _ in questions:
+        for context, path, *_ in questions:
             outputs, slots = self._readings[context].outputs, self._slots(context)
             if path not in outputs and slots.missing(path) is not None:
                 node = next(path[:depth] for depth in range(len(path) + 1) if path[:depth] not in outputs)
@@ -126,7 +138,7 @@ class HeadProposer:
             tokens = [node[-1] if node else context.tokens[-1] for node in nodes]
             spans.append(Span(tokens, slots.slot(nodes[0]), context.blocks, 0, None, slots.span_parents()))
             states += [reading.outputs[node[:-1]] if node else reading.root_state for node in nodes]
-        results = iter(self._head.advance(spans, states))
+        results = iter(self._head.advance(spans, torch.stack(states)))
         for context, nodes in level.items():
             self._readings[context].outputs.update(zip(nodes, results, strict=False))
         return True

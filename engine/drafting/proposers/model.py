@@ -3,9 +3,9 @@
 The model samples with the target's rule and noise, so the two agree wherever their logits are close.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
 from operator import attrgetter
 
 import numpy as np
@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 
 from engine.checkpoint.files import ModelFiles
 from engine.config import Config
-from engine.drafting.interface import Computed, Context, DraftModel, Guess, LoadedDraft, Path, Question, Reading
+from engine.drafting.interface import Chain, Computed, Context, DraftModel, Guess, LoadedDraft, Path, Question, Reading
 from engine.drafting.proposers.ranking import sample_guesses
 from engine.drafting.proposers.slots import TreeSlots
 from engine.errors import StartupError
@@ -74,7 +74,7 @@ class ModelProposer:
     def guess(self, questions: Sequence[Question]) -> list[Sequence[Guess]]:
         spans: list[Span] = []
         rows: list[int | None] = []  # of the logits, for each question
-        for context, own in groupby(questions, attrgetter("context")):
+        for context, own in itertools.groupby(questions, attrgetter("context")):
             span, slots = self._read(context, [question.path for question in own])
             offset = sum(each.logits for each in spans) + span.logits - span.start - len(span.tokens)
             rows += [None if slot is None else offset + slot for slot in slots]
@@ -88,6 +88,20 @@ class ModelProposer:
         asked = [question.row for question, row in zip(questions, rows, strict=True) if row is not None]
         answers = iter(self._sample(logits, asked))
         return [() if row is None else next(answers) for row in rows]
+
+    def chain(self, contexts: Sequence[Context]) -> Chain:
+        logits = self._decoder.forward([self._read(context, [()])[0] for context in contexts])
+        for level in itertools.count():
+            drawn, spans = (yield self._widened(logits)), []
+            for context in contexts[: len(drawn)]:
+                slot = len(context.tokens) + level
+                state = self._slots and self._state_use(context, self._slots, slot, slot + 1)
+                spans.append(Span([0], slot, context.blocks, 1, state))
+            logits = self._decoder.feed(spans, drawn)
+
+    def chained(self, context: Context, path: Path) -> None:
+        if tree := self._progress_of(context).tree:
+            tree.add(path)
 
     def observe(self, computed: Sequence[Computed]) -> None:
         moves = []
@@ -108,11 +122,14 @@ class ModelProposer:
         self._filled[list(blocks)] = False
 
     def _sample(self, logits: Tensor, rows: Sequence[SampleRow]) -> list[Sequence[Guess]]:
-        spec = self._decoder.spec
+        spec, guessed = self._decoder.spec, sample_guesses(self._kernels, self._widened(logits), rows)
         if not spec.head_rows:
-            return sample_guesses(self._kernels, logits, rows)
-        guessed = sample_guesses(self._kernels, pad(logits, (0, spec.vocab - spec.logits), value=_UNSCORED), rows)
+            return guessed
         return [[guess for guess in guesses if guess.token < spec.logits] for guesses in guessed]
+
+    def _widened(self, logits: Tensor) -> Tensor:
+        spec = self._decoder.spec
+        return pad(logits, (0, spec.vocab - spec.logits), value=_UNSCORED) if spec.head_rows else logits
 
     def _progress_of(self, context: Context) -> Progress:
         progress = self._progress.setdefault(context.request.id, Progress())

@@ -46,24 +46,31 @@ class Attention:
             loader.keep(loader.read(spec.sinks, spec.heads)[heads.start : heads.stop]) if spec.sinks else None,
         )
 
+    @property
+    def readers(self) -> tuple[Matrix, ...]:
+        return (self.qkv,)
+
     def rounded(self, rounding: Rounding, kernels: Kernels[Any, Any]) -> Self:
         return replace(self, qkv=rounding(self.qkv), output=rounding(self.output))
 
     def run(self, context: Context, x: Tensor, out: Tensor, add: bool) -> None:
         kernels, spec, rows, width = context.kernels, self.spec, context.batch.rows, self.output.inputs
-        projected, attended = context.buffer("qkv", self.qkv.outputs), context.buffer("attended", width)
+        projected, attended = context.buffer("qkv", self.qkv.outputs), context.input_buffer("attended", self.output)
         gate_width = width if spec.gate else 0
         kv_width = (self.qkv.outputs - width - gate_width) // 2
         queries, keys, values, gates = projected.split([width, kv_width, kv_width, gate_width], dim=1)
         kernels.linear(x, self.qkv, projected)
         for heads, weight in (queries, self.query_norm), (keys, self.key_norm), (values, self.value_norm):
             context.norm_heads(heads, weight)
-        if spec.rope:
-            cos_sin = context.workspace.cos_sin(spec.rope)
-            kernels.rotate(projected[:, : width + kv_width], rows.positions, cos_sin, spec.head_dim)
-        if kv_width:
+        cos_sin = context.workspace.cos_sin(spec.rope) if spec.rope else None
+        if cos_sin is not None and kv_width:
+            kernels.rotate_and_store(projected[:, : width + kv_width], values, cos_sin, context.cache, rows)
+        elif cos_sin is not None:
+            kernels.rotate(queries, rows.positions, cos_sin, spec.head_dim)
+        elif kv_width:
             kernels.store(keys, values, context.cache, rows)
-        kernels.attend(queries, context.cache, rows, attended, spec.window, spec.scale, self.sinks)
+        ungated = context.buffer("attended", width) if spec.gate else attended
+        kernels.attend(queries, context.cache, rows, ungated, spec.window, spec.scale, self.sinks)
         if spec.gate:
-            kernels.glu(gates, attended, attended, _SIGMOID)
+            kernels.glu(gates, ungated, attended, _SIGMOID)
         kernels.linear(attended, self.output, out, add)

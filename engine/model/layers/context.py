@@ -12,7 +12,7 @@ from engine.model.inputs import PASS_ROWS, Batch
 from engine.model.loader import Rounding
 from engine.model.rotary import rotary_table
 from engine.model.shard import Group
-from forerun_kernels.protocol import Kernels
+from forerun_kernels.protocol import Kernels, Matrix
 
 
 class Stage(NamedTuple):
@@ -29,18 +29,19 @@ class Workspace:
     group: Group | None  # None for a single rank
     eps: float
     max_model_len: int
-    _buffers: dict[tuple[str, int], Tensor] = field(default_factory=dict)
+    rows: int = PASS_ROWS
+    _buffers: dict[tuple[str, int, torch.dtype], Tensor] = field(default_factory=dict)
     _tables: dict[Rope, Tensor] = field(default_factory=dict)
 
-    def buffer(self, name: str, width: int) -> Tensor:
-        if (name, width) not in self._buffers:
-            self._buffers[name, width] = torch.empty(PASS_ROWS, width, dtype=torch.float32, device=self.kernels.device)
-        return self._buffers[name, width]
+    def buffer(self, name: str, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        if (key := (name, width, dtype)) not in self._buffers:
+            self._buffers[key] = torch.empty(self.rows, width, dtype=dtype, device=self.kernels.device)
+        return self._buffers[key]
 
     def zeros(self, width: int) -> Tensor:
-        if ("zeros", width) not in self._buffers:
+        if ("zeros", width, torch.float32) not in self._buffers:
             self.buffer("zeros", width).zero_()
-        return self._buffers["zeros", width]
+        return self.buffer("zeros", width)
 
     def cos_sin(self, rope: Rope) -> Tensor:
         if rope not in self._tables:
@@ -67,6 +68,12 @@ class Context(NamedTuple):
         """[rows, width], which holds whatever was last written under this name."""
         return self.workspace.buffer(name, width)[: len(self.stream)]
 
+    def input_buffer(self, name: str, *readers: Matrix) -> Tensor:
+        """The same, for what only these matrices' products read. It has the type that they would round it to."""
+        dtypes = {self.kernels.input_dtype(matrix) for matrix in readers}
+        dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+        return self.workspace.buffer(name, readers[0].inputs, dtype)[: len(self.stream)]
+
     def norm(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
         self.kernels.rms_norm(x, weight, self.workspace.eps, out)
 
@@ -79,6 +86,10 @@ class Body(Protocol):
     @property
     def sharded(self) -> bool:
         """Whether its result is the sum of the ranks' results. If not, each rank computes it all."""
+
+    @property
+    def readers(self) -> tuple[Matrix, ...]:
+        """The matrices that multiply its `x`, which nothing else reads."""
 
     def rounded(self, rounding: Rounding, kernels: Kernels[Any, Any]) -> Self: ...
 

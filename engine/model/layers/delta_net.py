@@ -68,6 +68,10 @@ class GatedDeltaNet:
             loader.matrix([(spec.output, loader.hidden)], values),
         )
 
+    @property
+    def readers(self) -> tuple[Matrix, ...]:
+        return self.projection, self.controls
+
     def rounded(self, rounding: Rounding, kernels: Kernels[Any, Any]) -> Self:
         return replace(self, projection=rounding(self.projection), output=rounding(self.output))
 
@@ -79,8 +83,8 @@ class GatedDeltaNet:
         kernels.put_rows(projected[:, width:], batch.kept, context.cache.kept)
         self._advance(context, projected[:, width:], batch.runs, read)
         context.norm_heads(read, self.norm)
-        kernels.glu(projected[:, :width], read, read)
-        kernels.linear(read, self.output, out, add)
+        kernels.glu(projected[:, :width], read, gated := context.input_buffer("attended", self.output))
+        kernels.linear(gated, self.output, out, add)
 
     def replay(self, context: Context) -> None:
         """The context's runs are of kept rows."""

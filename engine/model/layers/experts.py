@@ -45,6 +45,11 @@ class Experts:
             loader.matrix([(spec.shared_gate, Cut.of(1))], loader.hidden, exact=True) if spec.shared_gate else None,
         )
 
+    @property
+    def readers(self) -> tuple[Matrix, ...]:
+        shared = self.shared.readers if self.shared else ()
+        return self.router, self.gate_ups[0], *shared, *filter(None, [self.shared_gate])
+
     def rounded(self, rounding: Rounding, kernels: Kernels[Any, Any]) -> Self:
         gate_ups, downs = tuple(map(rounding, self.gate_ups)), tuple(map(rounding, self.downs))
         grouped, shared = kernels.group_experts(gate_ups, downs), self.shared and self.shared.rounded(rounding, kernels)

@@ -29,11 +29,15 @@ class FeedForward:
     def load(cls, spec: layers.FeedForward, loader: Loader) -> Self:
         return cls(spec, *load_gated(spec.projections, spec.width, loader))
 
+    @property
+    def readers(self) -> tuple[Matrix, ...]:
+        return (self.gate_up,)
+
     def rounded(self, rounding: Rounding, kernels: Kernels[Any, Any]) -> Self:
         return replace(self, gate_up=rounding(self.gate_up), down=rounding(self.down))
 
     def run(self, context: Context, x: Tensor, out: Tensor, add: bool) -> None:
-        gate_up, gated = context.buffer("gate_up", self.gate_up.outputs), context.buffer("gated", self.down.inputs)
+        gate_up, gated = context.buffer("gate_up", self.gate_up.outputs), context.input_buffer("gated", self.down)
         gate, up = gate_up.chunk(2, dim=1)
         context.kernels.linear(x, self.gate_up, gate_up)
         context.kernels.glu(gate, up, gated, Activation(*self.spec.activation))

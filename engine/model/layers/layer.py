@@ -67,7 +67,11 @@ class Sublayer:
     def _body_stages(self, context: Context, out: Tensor, add: bool) -> Iterator[Stage]:
         body, x, group, hidden = self.body, context.stream, context.workspace.group, out.shape[1]
         if self.norm is not None:
-            x = context.buffer("normed", hidden)
+            x = (
+                context.buffer("normed", hidden)
+                if isinstance(body, tuple)
+                else context.input_buffer("normed", *body.readers)
+            )
             yield Stage(partial(context.norm, context.stream, self.norm, x))
         if not isinstance(body, tuple) and not (group and body.sharded):
             yield Stage(partial(body.run, context, x, out, add))

@@ -37,6 +37,10 @@ class LayerEmbedding:
             loader.matrix([(spec.output, loader.hidden)], own),
         )
 
+    @property
+    def readers(self) -> tuple[Matrix, ...]:
+        return (self.gate,)
+
     def rounded(self, rounding: Rounding, kernels: Kernels[Any, Any]) -> Self:
         """A pass reads only a row of the table, so a rounded one would cost memory and save no time."""
         projection, gate, output = map(rounding, (self.projection, self.gate, self.output))

@@ -1,7 +1,7 @@
 """Runs a sample text through a model one layer at a time, and measures the inputs of each matrix."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import numpy as np
@@ -47,7 +47,7 @@ class Calibration:
         texts: Sequence[list[int]],
     ) -> None:
         self._meter = _Meter(kernels)
-        blocks = PASS_ROWS // _BLOCK_SIZE
+        spec, blocks = replace(spec, fp8_cache=False), PASS_ROWS // _BLOCK_SIZE
         cache = KVCache(spec, kernels, blocks * len(texts), _BLOCK_SIZE, group.shard if group else WHOLE)
         metered = cast(Kernels[Any, Any], self._meter)
         self._passes = [_PausedPass(spec, ends, cache, metered, PASS_ROWS, group) for _ in texts]
@@ -102,7 +102,7 @@ class _PausedPass(ForwardPass):
 
 def _energy(x: Tensor) -> NDArray[np.float32]:
     """numpy adds the rows in order. torch's order depends on the threads, and replicas must round alike."""
-    return np.square(x.cpu().numpy()).sum(0)
+    return np.square(x.cpu().float().numpy()).sum(0)
 
 
 def _run(stages: Iterable[Stage]) -> None:

@@ -18,13 +18,14 @@ from forerun_kernels.cpu.storage import (
     CpuExperts,
     CpuMatrix,
     Unpacked,
+    cache_format,
     check_experts,
     code_format,
-    float_format,
     own_order,
     refining_order,
 )
 from forerun_kernels.host import HostPlatform, usable_cores
+from forerun_kernels.host_kernels import HostKernels
 from forerun_kernels.protocol import SILU, Activation, Columns, DeltaInputs, Minifloats, Quantized, Routing, Rows, Runs
 from forerun_kernels.sampling import Sampled, SampleRow
 
@@ -41,7 +42,7 @@ class _Recording(threading.local):
     program: _Program | None = None
 
 
-class CpuKernels:
+class CpuKernels(HostKernels):
     """Runs on `threads` threads, by default one for each usable core, in `isa` or as `choice.py` decides.
 
     Raises ImportError if the extension is not built. Calls from several Python threads take turns.
@@ -102,7 +103,7 @@ class CpuKernels:
         shape = blocks, block_size, kv_heads, head_dim
         if min(shape) < 1 or head_dim % 2 or blocks * block_size >= 2**31 or kv_heads * head_dim >= 2**24:
             raise ValueError(f"a cache cannot have {blocks} blocks of {block_size}, for {kv_heads} heads of {head_dim}")
-        handle = self._native.new_cache(self._backend, float_format(dtype), *shape)
+        handle = self._native.new_cache(self._backend, cache_format(dtype), *shape)
         return CpuCache(handle, self.isa, kv_heads * head_dim, head_dim)
 
     def embed(self, table: CpuMatrix, tokens: Tensor, out: Tensor) -> None:

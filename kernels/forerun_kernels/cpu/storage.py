@@ -63,6 +63,10 @@ def float_format(dtype: torch.dtype) -> int:
     return _FLOAT_FORMATS.index(dtype)
 
 
+def cache_format(dtype: torch.dtype) -> int:
+    return _E4M3 if dtype == torch.float8_e4m3fn else float_format(dtype)
+
+
 def code_format(bits: int, group_size: int) -> int:
     if bits not in _CODE_FORMATS:
         raise ValueError(f"quantized weights have 4 or 8 bits, not {bits}")

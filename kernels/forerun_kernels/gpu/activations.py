@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from forerun_kernels.gpu.arithmetic import narrow
 from forerun_kernels.gpu.launching import kernel, launch, tiles_over
 from forerun_kernels.gpu.tiles import ELEMENTWISE
 from forerun_kernels.protocol import SILU, Activation
@@ -81,7 +82,9 @@ def _glu(
     inside = column < width
     gates = tl.load(gate + row * gate_stride + column * gate_step, inside)
     ups = tl.load(up + row * up_stride + column, inside)
-    tl.store(out + row * out_stride + column, gated(gates, ups, kind, alpha, limit), inside)
+    tl.store(
+        out + row * out_stride + column, narrow(gated(gates, ups, kind, alpha, limit), out.dtype.element_ty), inside
+    )
 
 
 @kernel()

@@ -8,12 +8,14 @@ Neighbouring rows of a sequence share a tile, and the first of them does the til
 the one or two lanes that hold its detour. A program of its own runs those, with the detour's keys at their positions.
 """
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from forerun_kernels.gpu.arithmetic import add_product, narrow
-from forerun_kernels.gpu.cache import DETOUR_STRIDE, VECTOR, PagedCache, slots, with_detours
+from forerun_kernels.gpu.cache import DETOUR_STRIDE, PagedCache, read, slots, with_detours
 from forerun_kernels.gpu.launching import kernel, launch, tiles_over
 from forerun_kernels.gpu.tiles import ATTENTION_JOIN, ATTENTION_PROGRAMS, ATTENTION_SUMS, SEGMENT
 from forerun_kernels.protocol import MAX_DETOUR, Rows
@@ -22,6 +24,7 @@ _LANES = tl.constexpr(ATTENTION_JOIN.rows)
 _SEGMENT = tl.constexpr(SEGMENT)
 _ROUND = tl.constexpr(ATTENTION_JOIN.rows * SEGMENT)
 _DETOUR = tl.constexpr(MAX_DETOUR)
+_LOG2_E = tl.constexpr(math.log2(math.e))  # scores are exponents of 2, which is what the hardware has
 _LOWEST = tl.constexpr(-3e38)  # finite, so that a lane with nothing to see yet computes no inf - inf
 
 
@@ -50,10 +53,11 @@ def attend(
 
     sharing = max(1, min(lanes, ATTENTION_PROGRAMS * tile_heads // (count * heads)))
     grid = count, heads // tile_heads, sharing + 1  # the last for detours
-    operands = queries, queries.stride(0), head_dim**-0.5 if scale is None else float(scale), cache.keys, cache.values
+    factor = _LOG2_E.value * (head_dim**-0.5 if scale is None else scale)
+    operands = queries, queries.stride(0), factor, cache.keys, cache.values
     detour_slots = rows.positions.new_empty(count, MAX_DETOUR)
-    places = *with_detours(rows), detour_slots, rows.block_tables.stride(0), block_size, min(window or longest, longest)
-    sizes = lanes, kv_heads, group, tile_heads, head_dim // VECTOR.value
+    places = *with_detours(rows), detour_slots, rows.block_tables.stride(0), min(window or longest, longest)
+    sizes = lanes, group, tile_heads, block_size, kv_heads, head_dim
     launch(_attend, grid, tile, *operands, *places, *partial, *sizes, tile.rows, tile.columns, tile.depth)
     grid = count, heads, tiles_over(head_dim, ATTENTION_JOIN.columns)
     ending = rows.positions, out, out.stride(0), lanes, head_dim, sinks is not None, ATTENTION_JOIN.columns
@@ -64,19 +68,20 @@ def attend(
 def _attend(
     queries: tl.tensor, stride: tl.int32, scale: tl.float32, keys: tl.tensor, values: tl.tensor,
     positions: tl.tensor, sequences: tl.tensor, tables: tl.tensor, detours: tl.tensor, detour_slots: tl.tensor,
-    table_stride: tl.int32, block_size: tl.int32, window: tl.int32, sums: tl.tensor, weights: tl.tensor,
-    lanes: tl.int32, kv_heads: tl.int32, group: tl.int32, tile_heads: tl.int32, vectors: tl.int32,
+    table_stride: tl.int32, window: tl.int32, sums: tl.tensor, weights: tl.tensor,
+    lanes: tl.int32, GROUP: tl.constexpr, TILE_HEADS: tl.constexpr,
+    BLOCK: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """sums: [rows, heads, lanes, head_dim]. weights: [rows, heads, lanes, 2], the top score and the total weight."""
-    first, first_head = tl.program_id(0), tl.program_id(1) * tile_heads
+    first, first_head = tl.program_id(0), tl.program_id(1) * TILE_HEADS
     sequence, first_position = tl.load(sequences + first), tl.load(positions + first)
     detour, own_slots = detours + first * DETOUR_STRIDE, detour_slots + first * _DETOUR
-    own_length, sharing, tile_rows = tl.load(detour), tl.num_programs(2) - 1, ROWS // tile_heads
+    own_length, sharing, tile_rows = tl.load(detour), tl.num_programs(2) - 1, ROWS // TILE_HEADS
     alone, place = tl.program_id(2) == sharing, first % tile_rows
     leads = (place == 0) | (tl.load(sequences + first - 1, first > 0, -1) != sequence)
     if (alone & (own_length > 0)) | ((tl.program_id(2) < sharing) & leads):
-        table, offset = tables + sequence.to(tl.int64) * table_stride, first_head // group * vectors * VECTOR
+        table, offset = tables + sequence.to(tl.int64) * table_stride, first_head // GROUP * HEAD_DIM
         turn = tl.load(detour + own_length, own_length > 0, first_position) + tile_rows  # past every row's place
         start, stop, step = tl.program_id(2), tl.minimum(lanes, (turn + _SEGMENT - 1) // _SEGMENT), sharing
         if alone:
@@ -84,12 +89,12 @@ def _attend(
             start, stop, step = turn // _SEGMENT, first_position // _SEGMENT + 1, 1
             # Looked up now, so that the loop over keys has no load that waits for two others.
             node = tl.arange(0, _DETOUR)
-            found = slots(table, tl.load(detour + 1 + node, node < own_length, 0), block_size, node < own_length)
+            found = slots(table, tl.load(detour + 1 + node, node < own_length, 0), BLOCK, node < own_length)
             tl.store(own_slots + node, found.to(tl.int32))
             tl.debug_barrier()
 
-        ahead = tl.arange(0, ROWS) // tile_heads - place
-        row, head = (first + ahead).to(tl.int64), first_head + tl.arange(0, ROWS) % tile_heads
+        ahead = tl.arange(0, ROWS) // TILE_HEADS - place
+        row, head = first + ahead, first_head + tl.arange(0, ROWS) % TILE_HEADS
         present = (ahead >= 0) & (ahead < tl.where(alone, 1, tile_rows - place)) & (row < tl.num_programs(0))
         position, length = tl.load(positions + row, present, 0), tl.load(detours + row * DETOUR_STRIDE, present, 0)
         present &= tl.load(sequences + row, present, -1) == sequence
@@ -98,19 +103,22 @@ def _attend(
         detoured = tl.where(length > 0, _lane_bit(position + 1 - length) | _lane_bit(position), 0)
         own_lanes = tl.where(present, detoured ^ tl.where(alone, 0, -1), 0)
 
-        head_dim, at = vectors * VECTOR, tl.arange(0, DEPTH)[None, :]
-        inside = present[:, None] & (at < head_dim)
-        query = tl.load(queries + (row * stride + head * head_dim)[:, None] + at, inside, 0.0)
-        query = narrow(query, keys.dtype.element_ty)
-        for segment in range(start, stop, step):
+        at = tl.arange(0, DEPTH)[None, :]
+        inside = present[:, None] & (at < HEAD_DIM)
+        query = tl.load(queries + (row.to(tl.int64) * stride + head * HEAD_DIM)[:, None] + at, inside, 0.0)
+        query = narrow(query, tl.bfloat16 if keys.dtype.element_ty == tl.uint8 else keys.dtype.element_ty)
+        # Left to hoist what each lane computes alike, the compiler runs out of registers.
+        for segment in tl.range(start, stop, step, disable_licm=True):
             lane = segment % lanes
             last = tl.where((own_lanes >> lane & 1) == 1, position, -1)
+            served_bits = tl.sum((last >= 0).to(tl.int64) << tl.arange(0, ROWS).to(tl.int64), 0)  # in two registers
             total, top, weight = _run_lane(
-                query, last, scale, keys + offset, values + offset, table, own_slots, turn, block_size,
-                kv_heads * head_dim, head_dim, lane, window, begin, tl.max(last, 0) + 1, ROWS, COLUMNS, DEPTH,
+                query, last, scale, keys + offset, values + offset, table, own_slots, turn, lane, window, begin,
+                BLOCK, KV_HEADS, HEAD_DIM, ROWS, COLUMNS, DEPTH,
             )  # fmt: skip
-            index, served = (row * kv_heads * group + head) * lanes + lane, last >= 0
-            tl.store(sums + index[:, None] * head_dim + at, total, served[:, None] & (at < head_dim))
+            index = (row * KV_HEADS * GROUP + head) * lanes + lane
+            served = (served_bits >> tl.arange(0, ROWS).to(tl.int64) & 1) != 0
+            tl.store(sums + index[:, None] * HEAD_DIM + at, total, served[:, None] & (at < HEAD_DIM))
             tl.store(weights + 2 * index, top, served)
             tl.store(weights + 2 * index + 1, weight, served)
 
@@ -118,35 +126,37 @@ def _attend(
 @triton.jit
 def _run_lane(
     query: tl.tensor, position: tl.tensor, scale: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    table: tl.tensor, detour_slots: tl.tensor, turn: tl.tensor, block_size: tl.tensor, slot_stride: tl.tensor,
-    head_dim: tl.tensor, lane: tl.tensor, window: tl.tensor, begin: tl.tensor, end: tl.tensor,
+    table: tl.tensor, detour_slots: tl.tensor, turn: tl.tensor, lane: tl.tensor, window: tl.tensor, begin: tl.tensor,
+    BLOCK: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """A running softmax over the lane's keys from `begin` to `end`. Those from `turn` on are in `detour_slots`.
+    """A running softmax over the lane's keys from `begin` on. Those from `turn` on are in `detour_slots`.
 
     Keys that a row cannot see leave its bits as they are, and a key's place in its tile does not depend on `begin`.
+    A row whose position is negative gets a result that means nothing.
     """
-    at = tl.arange(0, DEPTH)[None, :]
+    at, end = tl.arange(0, DEPTH)[None, :], tl.max(position, 0) + 1
+    seen_by_all = tl.min(tl.where(position < 0, end, position), 0) + 1
     total = tl.zeros((ROWS, DEPTH), tl.float32)
     top = tl.full((ROWS,), _LOWEST, tl.float32)
     weight = tl.zeros((ROWS,), tl.float32)
     for done in range(_keys_before(begin, lane) // COLUMNS * COLUMNS, _keys_before(end, lane), COLUMNS):
-        in_lane = done + tl.arange(0, COLUMNS)
-        key_position = in_lane // _SEGMENT * _ROUND + lane * _SEGMENT + in_lane % _SEGMENT
+        first = done + done // _SEGMENT * (_ROUND - _SEGMENT) + lane * _SEGMENT
+        key_position = first + tl.arange(0, COLUMNS)
         stored = (key_position >= begin) & (key_position < end)
         # One load finds either a block or a slot.
-        turned = key_position >= turn
-        entry = tl.where(turned, detour_slots + (key_position - turn), table + key_position // block_size)
-        slot = tl.load(entry, stored, 0).to(tl.int64)
-        place = tl.where(turned, slot, slot * block_size + key_position % block_size)[:, None] * slot_stride + at
-        inside = stored[:, None] & (at < head_dim)
-        key, value = tl.load(keys + place, inside, 0.0), tl.load(values + place, inside, 0.0)
-        scores = add_product(tl.zeros((ROWS, COLUMNS), tl.float32), query, tl.trans(key)) * scale
-        age = position[:, None] - key_position[None, :]
-        scores = tl.where((age >= 0) & (age < window), scores, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        fade, shares = tl.exp(top - new_top), tl.exp(scores - new_top[:, None])
-        total = add_product(total * fade[:, None], narrow(shares, keys.dtype.element_ty), value)
+        turned, unsigned = key_position >= turn, key_position.to(tl.uint32)
+        entry = tl.load(tl.where(turned, detour_slots + (key_position - turn), table + unsigned // BLOCK), stored, 0)
+        slot = tl.where(turned, entry, entry * BLOCK + (unsigned % BLOCK).to(tl.int32))
+        place, inside = slot.to(tl.int64)[:, None] * (KV_HEADS * HEAD_DIM) + at, stored[:, None] & (at < HEAD_DIM)
+        key, value = read(keys + place, inside, True), read(values + place, inside, False)
+        scores = add_product(tl.zeros((ROWS, COLUMNS), tl.float32), query, tl.trans(key))
+        if (first + COLUMNS > seen_by_all) | (first < end - window):
+            age = (position - first)[:, None] - tl.arange(0, COLUMNS)[None, :]
+            scores = tl.where(age.to(tl.uint32) < window.to(tl.uint32), scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+        fade, shares = tl.exp2(top - new_top), tl.exp2(scores * scale - new_top[:, None])
+        total = add_product(total * fade[:, None], narrow(shares, query.dtype), value)
         weight = weight * fade + tl.sum(shares, 1)
         top = new_top
     return total, top, weight
@@ -176,11 +186,12 @@ def _join_lanes(
     tops = tl.load(weights + 2 * index, used, float("-inf"))
     top = tl.max(tops, 0)
     if SINKS:
-        sink = tl.load(sinks + head)
+        sink = tl.load(sinks + head) * _LOG2_E
         top = tl.maximum(top, sink)
-    fade = tl.exp(tops - top)
+    fade = tl.exp2(tops - top)
     weight = tl.sum(tl.load(weights + 2 * index + 1, used, 0.0) * fade, 0)
     if SINKS:
-        weight += tl.exp(sink - top)
+        weight += tl.exp2(sink - top)
     parts = tl.load(sums + index[:, None] * head_dim + at[None, :], used[:, None] & (at < head_dim)[None, :], 0.0)
-    tl.store(out + row * stride + head * head_dim + at, tl.sum(parts * fade[:, None], 0) / weight, at < head_dim)
+    result = narrow(tl.sum(parts * fade[:, None], 0) / weight, out.dtype.element_ty)
+    tl.store(out + row * stride + head * head_dim + at, result, at < head_dim)

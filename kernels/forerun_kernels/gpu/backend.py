@@ -14,7 +14,11 @@ from forerun_kernels.gpu.matrix import TiledMatrix
 from forerun_kernels.gpu.resident import Resident
 from forerun_kernels.host import HostPlatform
 from forerun_kernels.protocol import Minifloats, Quantized
-from forerun_kernels.sampling import Sampled, SampleRow
+from forerun_kernels.sampling import Draw, Sampled, SampleRow
+
+
+class _InterpreterPlatform(HostPlatform):
+    asynchronous = True  # so that the engine takes the paths that it takes on a GPU
 
 
 class TritonKernels:
@@ -25,9 +29,11 @@ class TritonKernels:
     embed = staticmethod(products.embed)
     rms_norm = staticmethod(rowwise.rms_norm)
     norm_heads = staticmethod(rowwise.norm_heads)
+    input_dtype = staticmethod(products.input_dtype)
     linear = staticmethod(products.linear)
     rotate = staticmethod(rowwise.rotate)
     store = staticmethod(cache.store)
+    rotate_and_store = staticmethod(cache.rotate_and_store)
     move = staticmethod(cache.move)
     attend = staticmethod(attention.attend)
     glu = staticmethod(activations.glu)
@@ -41,7 +47,7 @@ class TritonKernels:
 
     def __init__(self, graphs: bool = True) -> None:
         self.device = torch.device("cpu") if INTERPRETED else current_gpu()
-        self.platform = HostPlatform() if INTERPRETED else CudaPlatform()
+        self.platform = _InterpreterPlatform() if INTERPRETED else CudaPlatform()
         self._graphs = Graphs() if graphs and not INTERPRETED else None
         self._resident = Resident(self.device)
 
@@ -65,4 +71,11 @@ class TritonKernels:
         return self._graphs.record(launch) if self._graphs else launch
 
     def sample(self, logits: Tensor, rows: Sequence[SampleRow]) -> list[Sampled]:
-        return sampler.sample(logits, rows, self._resident)
+        if not rows:
+            return []
+        draw = self.draw(logits, rows)
+        self.platform.synchronize()
+        return draw.read()
+
+    def draw(self, logits: Tensor, rows: Sequence[SampleRow]) -> Draw:
+        return sampler.draw(logits, rows, self._resident)

@@ -16,7 +16,7 @@ _NO_TOKEN = tl.constexpr(sampling.NO_TOKEN)
 _FIELDS = tl.constexpr(5)  # of a stretch's summary, and of a row's result
 
 
-def draw(logits: Tensor, adjusted: Tensor, rules: Rules) -> Tensor:
+def draw(logits: Tensor, adjusted: Tensor, largest: Tensor, rules: Rules) -> Tensor:
     """float64 [rows, 5]: the token, its lead, its raw logit, the largest, and the log of the raw softmax's total."""
     rows, width = logits.shape
     stretches = tiles_over(width, SAMPLER.columns)
@@ -25,9 +25,7 @@ def draw(logits: Tensor, adjusted: Tensor, rules: Rules) -> Tensor:
     summaries = logits.new_empty(rows, stretches, _FIELDS.value, dtype=torch.float64)
     results = summaries.new_empty(rows, _FIELDS.value)
     common = logits, logits.stride(0), rules.integers, summaries
-    launch(
-        _summarize, (rows, stretches), SAMPLER, *common, adjusted, adjusted.amax(1), rules.reals, width, SAMPLER.columns
-    )
+    launch(_summarize, (rows, stretches), SAMPLER, *common, adjusted, largest, rules.reals, width, SAMPLER.columns)
     launch(_choose, (rows,), SAMPLER, *common, results, stretches, SAMPLER.columns)
     return results
 

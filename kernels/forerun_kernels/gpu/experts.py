@@ -1,7 +1,7 @@
-"""A mixture of experts, in seven launches whose grids depend on shapes alone.
+"""A mixture of experts, in six or seven launches whose grids depend on shapes alone.
 
 Each of the two products takes a tile of pairs that go to one expert, and finds that expert's weights in a table of
-addresses. Their sums are cut into parts as in `products.py`, and the kernel after each adds the parts in order.
+addresses. Their sums are cut into parts as in `products.py`, but the kernel after each adds the parts, in order.
 """
 
 from collections.abc import Sequence
@@ -16,10 +16,10 @@ from forerun_kernels.gpu.activations import gate_arguments, gated
 from forerun_kernels.gpu.arithmetic import narrow
 from forerun_kernels.gpu.launching import kernel, launch, tiles_over
 from forerun_kernels.gpu.matrix import TiledMatrix
-from forerun_kernels.gpu.products import new_operand, rounded_operand
+from forerun_kernels.gpu.products import as_operand, new_operand
 from forerun_kernels.gpu.routing import Dispatch, dispatch
-from forerun_kernels.gpu.tile_sums import add_parts, constants
-from forerun_kernels.gpu.tiles import EXPERT_GATE, EXPERT_JOIN, EXPERT_PROGRAMS, EXPERT_SPLIT
+from forerun_kernels.gpu.tile_sums import add_parts, constants, halves
+from forerun_kernels.gpu.tiles import EXPERT_GATE, EXPERT_JOIN, EXPERT_PROGRAMS, EXPERT_ROWS, EXPERT_SPLIT
 from forerun_kernels.protocol import Activation, Routing
 
 
@@ -56,18 +56,21 @@ def mix_experts(
     if not 0 < routing.top_k <= logits.shape[1] == len(experts.downs.matrices):
         raise ValueError("there must be a logit for each expert, and at least `top_k` experts")
     (rows, hidden), top_k = out.shape, routing.top_k
-    routes = dispatch(logits, routing, min(gate_up.tile.rows, down.tile.rows))
+    usual = min(rows * top_k // logits.shape[1], EXPERT_ROWS)
+    routes = dispatch(logits, routing, min(matrix.tile_for(usual).rows for matrix in (gate_up, down)))
 
-    parts = _products(rounded_operand(x, gate_up), experts.gate_ups, routes, sharers=top_k)
+    parts = _products(as_operand(x, gate_up), experts.gate_ups, routes, sharers=top_k)
     inner = new_operand(rows * top_k, down)
     grid = len(inner), tiles_over(inner.shape[1], EXPERT_GATE.columns)
-    gating = down.inputs, *gate_arguments(activation)
-    launch(_gate, grid, EXPERT_GATE, parts, len(parts), *gating, inner, inner.shape[1], EXPERT_GATE.columns)
+    sums = parts, len(parts), routes.chosen, experts.gate_ups.addresses
+    ending = inner, inner.shape[1], gate_up.row_scales is not None, EXPERT_GATE.columns
+    launch(_gate, grid, EXPERT_GATE, *sums, down.inputs, *gate_arguments(activation), *ending)
 
     parts = _products(inner, experts.downs, routes, sharers=1)
     grid = rows, tiles_over(hidden, EXPERT_JOIN.columns)
-    ending = out, out.stride(0), hidden, EXPERT_JOIN.rows, EXPERT_JOIN.columns
-    launch(_join_experts, grid, EXPERT_JOIN, parts, len(parts), routes.weights, top_k, *ending)
+    sums = parts, len(parts), routes.chosen, experts.downs.addresses
+    sizes = hidden, down.row_scales is not None, EXPERT_JOIN.rows, EXPERT_JOIN.columns
+    launch(_join_experts, grid, EXPERT_JOIN, *sums, routes.weights, top_k, out, out.stride(0), *sizes)
 
 
 def _table(matrices: Sequence[TiledMatrix]) -> MatrixTable:
@@ -79,49 +82,60 @@ def _table(matrices: Sequence[TiledMatrix]) -> MatrixTable:
 
 
 def _products(operand: Tensor, table: MatrixTable, routes: Dispatch, sharers: int) -> Tensor:
-    """float32 [parts, pairs, outputs], whose sum has the bias. Each row of `operand` serves `sharers` pairs."""
+    """float32 [parts, pairs, outputs], for `_output`. Each row of `operand` serves `sharers` pairs."""
     matrix, pairs = table.matrices[0], len(routes.pairs)
     tiles, steps = matrix.values.shape[:2]
     part_steps = matrix.steps_for(EXPERT_PROGRAMS // routes.weights.shape[1])
     programs = tiles_over(steps, part_steps) if len(routes.tiles) * tiles < EXPERT_SPLIT else 1
     parts = routes.weights.new_empty(programs, pairs, matrix.outputs)
     work = operand, sharers, routes.pairs, routes.tiles
-    weights = table.addresses, *matrix.arrays, matrix.group_size
+    weights, tile = (table.addresses, matrix.values, matrix.scales), matrix.tile_for(routes.tile_rows)
     sizes = pairs, matrix.outputs, steps, part_steps
     grid = len(routes.tiles), tiles, programs  # an expert's tiles of pairs run together, and share its weights in L2
-    launch(_multiply_experts, grid, matrix.tile, *work, *weights, parts, *sizes, *constants(matrix))
+    launch(_multiply_experts, grid, tile, *work, *weights, parts, *sizes, *constants(matrix, tile))
     return parts
 
 
 @kernel("operand")
 def _multiply_experts(
     operand: tl.tensor, sharers: tl.int32, pairs: tl.tensor, tiles: tl.tensor,
-    addresses: tl.tensor, values: tl.tensor, scales: tl.tensor, row_scales: tl.tensor,
-    group_size: tl.int32, parts: tl.tensor, count: tl.int32, outputs: tl.int32, steps: tl.int32, part_steps: tl.int32,
+    addresses: tl.tensor, values: tl.tensor, scales: tl.tensor,
+    parts: tl.tensor, count: tl.int32, outputs: tl.int32, steps: tl.int32, part_steps: tl.int32,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
-    BITS: tl.constexpr, STRIP: tl.constexpr,
+    BITS: tl.constexpr, FLOATS: tl.constexpr, GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`values` to `row_scales` come as the first expert's, and give only their types."""
+    """`values` and `scales` come as the first expert's, and give only their types."""
     work = tiles + 3 * tl.program_id(0)
     expert, start, end = tl.load(work), tl.load(work + 1), tl.load(work + 2)
     if start < end:
         entry = addresses + 4 * expert
-        own_values = _follow(entry, values)
         own_scales = _follow(entry + 1, scales) if BITS != 0 else None
-        own_row_scales = _follow(entry + 2, row_scales) if STRIP != 0 else None
-
-        place = start + tl.arange(0, ROWS)
-        present = (place < end)[:, None]
-        pair = tl.load(pairs + place, place < end, 0)[:, None]
-        tile, part = tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
-        column = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        bias = tl.load(_follow(entry + 3, parts) + column, column < tl.where(part == 0, outputs, 0), 0.0)
+        taken = start + tl.arange(0, ROWS)[None, :]
+        row = tl.load(pairs + taken, taken < end, 0) // sharers
         total = add_parts(
-            tl.zeros((ROWS, COLUMNS), tl.float32) + bias, operand, (pair // sharers).to(tl.int64), present,
-            own_values, own_scales, own_row_scales, group_size, steps, part_steps,
-            ROWS, COLUMNS, DEPTH, STAGES, BITS, STRIP,
+            operand, row, taken < end, _follow(entry, values), own_scales, steps, part_steps,
+            ROWS, COLUMNS, DEPTH, STAGES, BITS, FLOATS, GROUP,
         )  # fmt: skip
-        tl.store(parts + (part * count + pair) * outputs + column, total, present & (column < outputs))
+        column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+        pieces = halves(total) if ROWS > 16 else (total,)
+        for piece in tl.static_range(len(pieces)):
+            place = start + piece * ROWS // 2 + tl.arange(0, ROWS // len(pieces))[None, :]
+            line = (tl.program_id(2) * count + tl.load(pairs + place, place < end, 0)).to(tl.int64)
+            tl.store(parts + line * outputs + column, pieces[piece], (place < end) & (column < outputs))
+
+
+@triton.jit
+def _output(
+    parts: tl.tensor, count: tl.tensor, stride: tl.tensor, entry: tl.tensor, column: tl.tensor, inside: tl.tensor,
+    FLOATS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Some outputs of one pair's product, from its parts and its expert's `entry` among the addresses."""
+    total = tl.zeros(inside.shape, tl.float32)
+    for part in range(count):
+        total += tl.load(parts + part * stride + column, inside, 0.0)
+    if FLOATS:
+        total *= tl.load(tl.load(entry + 2).to(tl.pointer_type(tl.float32)) + column, inside, 0.0)
+    return total + tl.load(tl.load(entry + 3).to(tl.pointer_type(tl.float32)) + column, inside, 0.0)
 
 
 @triton.jit
@@ -132,35 +146,33 @@ def _follow(address: tl.tensor, like: tl.tensor) -> tl.tensor:
 
 @kernel()
 def _gate(
-    parts: tl.tensor, count: tl.int32, width: tl.int32, kind: tl.int32, alpha: tl.float32, limit: tl.float32,
-    operand: tl.tensor, padded: tl.int32, COLUMNS: tl.constexpr,
+    parts: tl.tensor, count: tl.int32, chosen: tl.tensor, addresses: tl.tensor,
+    width: tl.int32, kind: tl.int32, alpha: tl.float32, limit: tl.float32,
+    operand: tl.tensor, padded: tl.int32, FLOATS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     pair = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    inside = column < width
-    gate, up = tl.zeros((COLUMNS,), tl.float32), tl.zeros((COLUMNS,), tl.float32)
-    for part in range(count):
-        place = parts + (part * tl.num_programs(0) + pair) * 2 * width + column
-        gate += tl.load(place, inside, 0.0)
-        up += tl.load(place + width, inside, 0.0)
+    inside, entry = column < width, addresses + 4 * tl.load(chosen + pair)
+    own, stride = parts + pair * 2 * width, tl.num_programs(0).to(tl.int64) * 2 * width
+    gate = _output(own, count, stride, entry, column, inside, FLOATS)
+    up = _output(own, count, stride, entry, width + column, inside, FLOATS)
     values = tl.where(inside, gated(gate, up, kind, alpha, limit), 0.0)
     tl.store(operand + pair * padded + column, narrow(values, operand.dtype.element_ty), column < padded)
 
 
 @kernel()
 def _join_experts(
-    parts: tl.tensor, count: tl.int32, weights: tl.tensor, top_k: tl.int32,
-    out: tl.tensor, stride: tl.int32, hidden: tl.int32, RANKS: tl.constexpr, COLUMNS: tl.constexpr,
+    parts: tl.tensor, count: tl.int32, chosen: tl.tensor, addresses: tl.tensor, weights: tl.tensor, top_k: tl.int32,
+    out: tl.tensor, stride: tl.int32, hidden: tl.int32,
+    FLOATS: tl.constexpr, RANKS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    total = tl.zeros((COLUMNS,), tl.float32)
+    total, part_stride = tl.zeros((COLUMNS,), tl.float32), tl.num_programs(0).to(tl.int64) * top_k * hidden
     for first in range(0, top_k, RANKS):
         rank = first + tl.arange(0, RANKS)[:, None]
         pair, inside = row * top_k + rank, (rank < top_k) & (column < hidden)[None, :]
-        results = tl.zeros((RANKS, COLUMNS), tl.float32)
-        for part in range(count):
-            place = parts + (part * tl.num_programs(0) * top_k + pair) * hidden + column[None, :]
-            results += tl.load(place, inside, 0.0)
+        entry = addresses + 4 * tl.load(chosen + pair, rank < top_k, 0)
+        results = _output(parts + pair * hidden, count, part_stride, entry, column[None, :], inside, FLOATS)
         total += tl.sum(results * tl.load(weights + pair, rank < top_k, 0.0), 0)
     tl.store(out + row * stride + column, total, column < hidden)

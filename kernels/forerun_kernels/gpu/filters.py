@@ -1,4 +1,4 @@
-"""What decides the sampler's survivors: bias, penalties and the mask, then top-k and top-p."""
+"""What the sampler does to each logit by itself: bias, penalties and the mask."""
 
 import torch
 import triton
@@ -8,7 +8,6 @@ from torch import Tensor
 from forerun_kernels.gpu.launching import kernel, launch, tiles_over
 from forerun_kernels.gpu.rules import (
     BIAS,
-    FLOOR,
     FREQUENCY,
     HISTORY,
     INTEGERS,
@@ -18,36 +17,31 @@ from forerun_kernels.gpu.rules import (
     PRESENCE,
     REALS,
     REPETITION,
-    TEMPERATURE,
-    TOP_K,
-    TOP_P,
     VOCAB,
     Rules,
 )
-from forerun_kernels.gpu.tiles import SAMPLER
+from forerun_kernels.gpu.tiles import PEAK_SPAN, SAMPLER
 
 _LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
 
 
-def adjust(logits: Tensor, rules: Rules) -> Tensor:
-    """A copy of logits [rows, width] after bias and penalties, with -inf for the tokens that may not be drawn."""
+def adjust(logits: Tensor, rules: Rules) -> tuple[Tensor, Tensor]:
+    """A copy of logits [rows, width] after bias and penalties, with -inf for the tokens that may not be drawn.
+
+    With it come its peaks [rows, n]: the largest of every `PEAK_SPAN` logits.
+    """
     rows, width = logits.shape
-    adjusted = logits.new_empty(rows, width)
     grid = rows, tiles_over(width, SAMPLER.columns)
-    launch(_adjust, grid, SAMPLER, logits, logits.stride(0), *rules, adjusted, width, SAMPLER.columns)
-    return adjusted
-
-
-def raise_floors(falling: Tensor, rules: Rules) -> None:
-    """Raise each rule's FLOOR to what top-k and top-p keep. falling: the adjusted logits, each row sorted."""
-    rows, width = falling.shape
-    launch(_raise_floor, (rows,), SAMPLER, falling.contiguous(), rules.integers, rules.reals, width, SAMPLER.columns)
+    adjusted, peaks = logits.new_empty(rows, width), logits.new_empty(rows, grid[1] * SAMPLER.columns // PEAK_SPAN)
+    launch(_adjust, grid, SAMPLER, logits, logits.stride(0), *rules, adjusted, peaks, width, PEAK_SPAN, SAMPLER.columns)
+    return adjusted, peaks
 
 
 @kernel()
 def _adjust(
     logits: tl.tensor, stride: tl.int32, integers: tl.tensor, reals: tl.tensor, arrays: tl.tensor,
-    resident: tl.tensor, adjusted: tl.tensor, width: tl.int32, COLUMNS: tl.constexpr,
+    resident: tl.tensor, adjusted: tl.tensor, peaks: tl.tensor, width: tl.int32,
+    SPAN: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     integers += row * INTEGERS
@@ -65,9 +59,10 @@ def _adjust(
     allowed = known
     if mask >= 0:
         allowed &= (tl.load(arrays + mask + token // 32, known, 0) >> token % 32 & 1) != 0
-    tl.store(
-        adjusted + row * width + token, tl.where(allowed, tl.minimum(values, _LARGEST), float("-inf")), token < width
-    )
+    values = tl.where(allowed, tl.minimum(values, _LARGEST), float("-inf"))
+    tl.store(adjusted + row * width + token, values, token < width)
+    peaks += (row * tl.num_programs(1) + tl.program_id(1)) * (COLUMNS // SPAN)
+    tl.store(peaks + tl.arange(0, COLUMNS // SPAN), tl.max(tl.reshape(values, (COLUMNS // SPAN, SPAN)), 1))
 
 
 @triton.jit
@@ -76,42 +71,3 @@ def _penalize(values: tl.tensor, seen: tl.tensor, reals: tl.tensor) -> tl.tensor
     presence, frequency = tl.load(reals + PRESENCE).to(tl.float32), tl.load(reals + FREQUENCY).to(tl.float32)
     values = tl.where(seen > 0, tl.where(values > 0, tl.div_rn(values, repetition), values * repetition), values)
     return tl.where(seen > 1, values - (presence + (seen // 2).to(tl.float32) * frequency), values)
-
-
-@kernel()
-def _raise_floor(
-    falling: tl.tensor, integers: tl.tensor, reals: tl.tensor, width: tl.int32, COLUMNS: tl.constexpr
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    falling += row * width
-    reals += row * REALS
-    temperature, top_p = tl.load(reals + TEMPERATURE), tl.load(reals + TOP_P)
-    if temperature > 0:
-        kth = tl.load(falling + tl.load(integers + row * INTEGERS + TOP_K) - 1).to(tl.float64)
-        floor = kth - tl.load(falling).to(tl.float64)
-        if top_p < 1:
-            whole, _ = _accumulate(falling, width, floor, temperature, float("inf"), COLUMNS)
-            _, floor = _accumulate(falling, width, floor, temperature, top_p * whole, COLUMNS)
-        tl.store(reals + FLOOR, tl.maximum(floor, tl.load(reals + FLOOR)))
-
-
-@triton.jit
-def _accumulate(
-    falling: tl.tensor, width: tl.tensor, floor: tl.tensor, temperature: tl.tensor, enough: tl.tensor,
-    COLUMNS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Add up weights from the likeliest down, until `floor` or `enough`. Returns the sum and the last logit needed."""
-    largest = tl.load(falling).to(tl.float64)
-    total, lowest = tl.zeros((), tl.float64), tl.zeros((), tl.float64)
-    start, more = tl.zeros((), tl.int32), width > 0
-    while more:
-        rank = start + tl.arange(0, COLUMNS)
-        shifted = tl.load(falling + rank, rank < width, float("-inf")).to(tl.float64) - largest
-        kept = (shifted >= floor) & (shifted > float("-inf"))
-        weights = tl.where(kept, tl.exp(shifted / temperature), 0.0)
-        needed = kept & (total + (tl.cumsum(weights, 0) - weights) < enough)
-        lowest = tl.minimum(lowest, tl.min(tl.where(needed, shifted, 0.0), 0))
-        total += tl.sum(weights, 0)
-        start += COLUMNS
-        more = tl.sum(needed.to(tl.int32), 0) == COLUMNS
-    return total, lowest

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from forerun_kernels.gpu.launching import tiles_over
-from forerun_kernels.gpu.tiles import PART_STEPS, PRODUCT_PROGRAMS, PRODUCTS, STRIP, Format, Tile
+from forerun_kernels.gpu.tiles import PART_INPUTS, PRODUCT_PROGRAMS, PRODUCTS, Format, Tile
 from forerun_kernels.protocol import Columns, Minifloats, Quantized
 from forerun_kernels.reference.rounding import joined, quantize
 
@@ -19,8 +19,8 @@ _SLAB = 4096  # outputs rounded at a time, a multiple of every tile's; bounds th
 class TiledMatrix:
     """Padded with zeros to whole tiles.
 
-    values: [tiles of outputs, steps, columns, depth]. A byte holds two 4-bit codes, the earlier in its low half.
-        Minifloats are [tiles of outputs, steps, strips, columns, strip].
+    values: [tiles of outputs, steps, columns, depth]. Codes are int16 [tiles of outputs, steps, columns, strip]: a
+        step's inputs are cut into as many strips as a word holds codes, and a word has one of each, from its low end.
     scales: [tiles of outputs, words, columns], if there are codes. A word has 4 bytes, the least that an asynchronous
         copy moves. From its low end it holds a group's float16 scale and its zero point, or for E4M3 a group's
         float32 scale, or for E2M1 two groups' bfloat16 scales.
@@ -51,7 +51,12 @@ class TiledMatrix:
 
     @property
     def tile(self) -> Tile:
-        return PRODUCTS[self.format]
+        """The smallest. All have the same columns and depth."""
+        return PRODUCTS[self.format][0]
+
+    def tile_for(self, rows: int) -> Tile:
+        tiles = PRODUCTS[self.format]
+        return next((tile for tile in tiles if tile.rows >= rows), tiles[-1])
 
     @property
     def bits(self) -> int:
@@ -61,11 +66,6 @@ class TiledMatrix:
         return self.format if isinstance(self.format, int) else 0
 
     @property
-    def strip(self) -> int:
-        """The minifloats of a row that are multiplied and scaled at a time, or 0 if there are none."""
-        return 0 if self.row_scales is None else min(self.group_size, STRIP)
-
-    @property
     def part_steps(self) -> int:
         """Where every sum is cut, so that a single row can fill the device. The weight's shape alone decides."""
         return self.steps_for(PRODUCT_PROGRAMS)
@@ -73,7 +73,7 @@ class TiledMatrix:
     def steps_for(self, programs: int) -> int:
         """The length of the parts that give one row about this many programs."""
         tiles, steps = self.values.shape[:2]
-        return max(PART_STEPS, tiles_over(steps, max(1, programs // tiles)))
+        return max(PART_INPUTS // self.tile.depth, tiles_over(steps, max(1, programs // tiles)))
 
 
 def pack(weight: Tensor | Quantized | Minifloats, bias: Tensor | None, device: torch.device) -> TiledMatrix:
@@ -84,12 +84,13 @@ def pack(weight: Tensor | Quantized | Minifloats, bias: Tensor | None, device: t
     if isinstance(weight, Minifloats):
         return _pack_minifloats(weight, bias, device)
     if isinstance(weight, Tensor):
-        tile = PRODUCTS[weight.dtype]
+        tile = PRODUCTS[weight.dtype][0]
         return TiledMatrix(outputs, inputs, weight.dtype, _tiled(weight.to(device), tile.columns, tile.depth), bias)
-    tile = PRODUCTS[weight.bits]
+    tile = PRODUCTS[weight.bits][0]
     codes = _packed(_tiled(weight.codes.to(device), tile.columns, tile.depth), weight.bits)
     halves = torch.stack([weight.scales.to(device).half().view(torch.int16), weight.zeros.to(device).short()], dim=2)
-    scales = _tiled(halves.flatten(1), tile.columns, 2).view(torch.int32)[..., 0]
+    halves = _to_whole_steps(halves.flatten(1), 2, columns, weight.group_size, tile)
+    scales = _tiled(halves, tile.columns, 2).view(torch.int32)[..., 0]
     order = None if weight.order is None else weight.order.to(device, copy=True).contiguous()
     return TiledMatrix(outputs, inputs, weight.bits, codes, bias, scales, weight.group_size, order)
 
@@ -104,22 +105,29 @@ def rounded(matrix: TiledMatrix, bits: int, group_size: int, columns: Columns | 
 def _pack_minifloats(weight: Minifloats, bias: Tensor, device: torch.device) -> TiledMatrix:
     outputs, inputs = weight.codes.shape
     form: Format = "e4m3" if weight.bits == 8 else "e2m1"
-    tile = PRODUCTS[form]
-    padding, strip = -inputs % tile.depth, min(weight.group_size, STRIP)
-    codes = _packed(_tiled(pad(weight.codes.to(device), (0, padding)), tile.columns, strip), weight.bits)
-    groups = tiles_over(inputs + padding, weight.group_size)
-    scales = pad(weight.scales.to(device), (0, groups - weight.scales.shape[1]))
+    tile = PRODUCTS[form][0]
+    codes = _packed(_tiled(weight.codes.to(device), tile.columns, tile.depth), weight.bits)
+    scales = _to_whole_steps(weight.scales.to(device), 1, inputs, weight.group_size, tile)
     if weight.bits == 4:
         scales = _tiled(scales.bfloat16(), tile.columns, 2).view(torch.int32)[..., 0]
     else:
         scales = _tiled(scales.float(), tile.columns, 1)[..., 0]
     row_scales = _tiled(weight.row_scales.to(device).float()[:, None], tile.columns, 1)[:, 0, :, 0]
-    values = codes.unflatten(1, (-1, tile.depth // strip))
-    return TiledMatrix(outputs, inputs, form, values, bias, scales, group_size=weight.group_size, row_scales=row_scales)
+    return TiledMatrix(outputs, inputs, form, codes, bias, scales, group_size=weight.group_size, row_scales=row_scales)
+
+
+def _to_whole_steps(scales: Tensor, each: int, inputs: int, group_size: int, tile: Tile) -> Tensor:
+    """Zeros for the groups that lie wholly in the padding. A group has `each` columns."""
+    groups = tiles_over(inputs + -inputs % tile.depth, group_size)
+    return pad(scales, (0, each * groups - scales.shape[1]))
 
 
 def _packed(codes: Tensor, bits: int) -> Tensor:
-    return (codes[..., ::2] | codes[..., 1::2] << 4).contiguous() if bits == 4 else codes
+    first, *strips = codes.chunk(16 // bits, dim=-1)
+    words = first.short()
+    for index, strip in enumerate(strips, 1):
+        words |= strip.short() << bits * index
+    return words
 
 
 def _tiled(weight: Tensor, columns: int, depth: int) -> Tensor:
@@ -135,7 +143,10 @@ def _slabs(matrix: TiledMatrix) -> Iterator[Tensor]:
     """The rows of a matrix of floats or of 8-bit codes, as float32 [up to _SLAB, inputs] at a time."""
     step = _SLAB // matrix.tile.columns
     for first in range(0, len(matrix.values), step):
-        slab = matrix.values[first : first + step].transpose(1, 2).flatten(2).flatten(0, 1)[:, : matrix.inputs].float()
+        slab = matrix.values[first : first + step]
+        if matrix.bits:
+            slab = torch.cat([slab & 255, slab >> 8 & 255], dim=-1)
+        slab = slab.transpose(1, 2).flatten(2).flatten(0, 1)[:, : matrix.inputs].float()
         if matrix.scales is not None:
             words = matrix.scales[first : first + step].transpose(1, 2).flatten(0, 1)
             words = words[:, torch.arange(matrix.inputs, device=words.device) // matrix.group_size]

@@ -17,13 +17,16 @@ from forerun_kernels.protocol import Routing
 
 class Dispatch(NamedTuple):
     """weights: float32 [rows, top_k].
+    chosen: int32 [rows * top_k], each pair's expert.
     pairs: int32 [rows * top_k], sorted by expert.
     tiles: int32 [tiles, 3]: an expert, and the start and end of a span of `pairs` that goes to it. Some are empty.
     """
 
     weights: Tensor
+    chosen: Tensor
     pairs: Tensor
     tiles: Tensor
+    tile_rows: int
 
 
 def dispatch(logits: Tensor, routing: Routing, tile_rows: int) -> Dispatch:
@@ -37,7 +40,7 @@ def dispatch(logits: Tensor, routing: Routing, tile_rows: int) -> Dispatch:
     columns = max(ROUTER.columns, triton.next_power_of_2(experts))
     launch(_route, (rows,), ROUTER, logits, logits.stride(0), chosen, weights, *rule, columns)
     launch(_sort, (experts,), SORT, chosen, count, pairs, tiles, tile_rows, SORT.columns)
-    return Dispatch(weights, pairs, tiles)
+    return Dispatch(weights, chosen, pairs, tiles, tile_rows)
 
 
 @kernel()

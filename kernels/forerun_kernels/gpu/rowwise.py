@@ -3,6 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
+from forerun_kernels.gpu.arithmetic import narrow
 from forerun_kernels.gpu.launching import kernel, launch, tiles_over
 from forerun_kernels.gpu.tiles import ELEMENTWISE, HEAD_NORM, NORM
 
@@ -60,7 +61,9 @@ def _rms_norm(
         column = start + tl.arange(0, COLUMNS)
         inside = column < width
         values = tl.load(source + column, inside)
-        tl.store(target + column, values * scale * tl.load(weight + column, inside), inside)
+        tl.store(
+            target + column, narrow(values * scale * tl.load(weight + column, inside), out.dtype.element_ty), inside
+        )
 
 
 @kernel()

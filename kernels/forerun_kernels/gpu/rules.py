@@ -38,7 +38,7 @@ def upload_rules(rows: Sequence[SampleRow], resident: Resident) -> Rules:
 
 
 def is_ranked(row: SampleRow) -> bool:
-    """Whether a filter needs the row's logits in order."""
+    """Whether top-k or top-p applies."""
     rule = row.rule
     return rule.temperature > 0 and (0 < rule.top_k < rule.vocab or rule.top_p < 1)
 

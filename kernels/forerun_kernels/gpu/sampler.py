@@ -1,6 +1,6 @@
-"""The sampler of `forerun_kernels.sampling` for a whole batch, with one wait for the device at its end.
+"""The sampler of `forerun_kernels.sampling` for a whole batch, without waiting for the device.
 
-Sorts, selections and maxima come from torch: they round nothing, so the batch cannot change them.
+Small sorts, selections and maxima come from torch: they round nothing, so the batch cannot change them.
 """
 
 from collections.abc import Sequence
@@ -8,31 +8,32 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from forerun_kernels.gpu import drawing, filters
+from forerun_kernels.gpu import drawing, filters, thresholds
 from forerun_kernels.gpu.likeliest import likeliest
 from forerun_kernels.gpu.resident import Resident
 from forerun_kernels.gpu.rules import is_ranked, upload_rules
-from forerun_kernels.sampling import MAX_MARGIN, NO_TOKEN, Sampled, SampleRow
+from forerun_kernels.sampling import MAX_MARGIN, NO_TOKEN, Draw, Sampled, SampleRow
+from forerun_kernels.transfer import download
 
-_SLAB = 64  # rows at a time; bounds the copies that a sort makes
+_SLAB = 64  # rows at a time; bounds the copies of their logits
 
 
-def sample(logits: Tensor, rows: Sequence[SampleRow], resident: Resident) -> list[Sampled]:
-    if not rows:
-        return []
+def draw(logits: Tensor, rows: Sequence[SampleRow], resident: Resident) -> Draw:
     top = min(max(row.logprobs or 0 for row in rows), logits.shape[1])
     parts = [slice(at, at + _SLAB) for at in range(0, len(rows), _SLAB)]
     slabs = [_sample_slab(logits[part], rows[part], resident, top) for part in parts]
-    return [_read(result, row, top) for result, row in zip(torch.cat(slabs).tolist(), rows, strict=True)]
+    results = torch.cat(slabs) if len(slabs) > 1 else slabs[0]
+    copy = download(results)
+    return Draw(results[:, 0], lambda: [_read(each, row, top) for each, row in zip(copy.tolist(), rows, strict=True)])
 
 
 def _sample_slab(logits: Tensor, rows: Sequence[SampleRow], resident: Resident, top: int) -> Tensor:
     """float64 [rows, 5 + 2 * top]: what `drawing.draw` returns, then the likeliest tokens and their raw logits."""
     rules = upload_rules(rows, resident)
-    adjusted = filters.adjust(logits, rules)
+    adjusted, peaks = filters.adjust(logits, rules)
     if any(map(is_ranked, rows)):
-        filters.raise_floors(adjusted.sort(descending=True).values, rules)
-    results = drawing.draw(logits, adjusted, rules)
+        thresholds.raise_floors(adjusted, peaks, rules)
+    results = drawing.draw(logits, adjusted, peaks.amax(1), rules)
     if top == 0:
         return results
     tokens = likeliest(logits, top)

@@ -1,4 +1,4 @@
-"""Every launch configuration. None is chosen by the batch, since another tile could sum in another order."""
+"""Every launch configuration. The batch chooses only how many rows a product's tile has, which reorders no sum."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -26,46 +26,62 @@ ELEMENTWISE = Tile(columns=1024)
 NORM = Tile(columns=4096, warps=8)
 HEAD_NORM = Tile(columns=128, warps=1)
 SAMPLER = Tile(columns=1024, warps=8)
+PEAK_SPAN = 128  # logits; the k-th largest of their maxima rules most of them out of the top k
+THRESHOLD = Tile(columns=2048, warps=8)
 
-# Columns are outputs. A tile of integer codes is 32 deep, so that it never spans two groups.
-PRODUCTS: Mapping[Format, Tile] = MappingProxyType(
+
+def _by_rows(depth: int, stages: int) -> tuple[Tile, ...]:
+    few = (Tile(rows=rows, columns=128, depth=depth, stages=stages) for rows in (16, 64))
+    return *few, Tile(rows=128, columns=128, depth=depth, warps=8, stages=3)
+
+
+# The first that holds the batch serves, or else the last. Columns are outputs.
+PRODUCTS: Mapping[Format, tuple[Tile, ...]] = MappingProxyType(
     {
-        torch.bfloat16: Tile(rows=64, columns=128, depth=64, stages=3),
-        torch.float16: Tile(rows=64, columns=128, depth=64, stages=3),
-        torch.float32: Tile(rows=16, columns=64, depth=16, stages=3),
-        8: Tile(rows=16, columns=128, depth=32, stages=4),
-        4: Tile(rows=16, columns=128, depth=32, stages=4),
-        "e4m3": Tile(rows=16, columns=128, depth=64, stages=4),
-        "e2m1": Tile(rows=16, columns=128, depth=64, stages=4),
+        torch.bfloat16: _by_rows(depth=64, stages=4),
+        torch.float16: _by_rows(depth=64, stages=4),
+        torch.float32: (Tile(rows=16, columns=64, depth=16, warps=8, stages=3),),
+        8: _by_rows(depth=64, stages=4),
+        4: _by_rows(depth=128, stages=4),
+        "e4m3": _by_rows(depth=64, stages=4),
+        "e2m1": _by_rows(depth=64, stages=4),
     }
 )
-STRIP = 32  # a step of minifloats is taken in strips of this many inputs, or of a group if that is smaller
 PRODUCT_PROGRAMS = 256  # a weight's sums are cut into parts until one row gives about this many programs
-PART_STEPS = 4  # the fewest steps of `depth` in a part
+PART_INPUTS = 256  # the fewest in a part
 
 ROUTER = Tile(columns=512, warps=1)  # columns are experts; a model with more takes the next power of two
 SORT = Tile(columns=1024)
+EXPERT_ROWS = 64  # the most in a tile, since few experts would fill a larger one
 EXPERT_GATE = Tile(columns=256)
 EXPERT_JOIN = Tile(rows=16, columns=128)  # rows are one row's experts
 EXPERT_PROGRAMS = 512  # as `PRODUCT_PROGRAMS`, for all of one row's experts together
 EXPERT_SPLIT = 512  # parts get programs of their own if there would be fewer than this otherwise
 
 # By the cache's dtype and the widest head served. Rows are pairs of a query row and a head; columns are keys.
-# Wider heads take fewer keys, to fit the 99 KiB of shared memory of sm_89, and then fewer rows, to fit the registers.
+# Wider heads take fewer keys and rows, to fit the registers and the 99 KiB of shared memory of sm_89.
 _HALF_ATTENTION = (
     Tile(rows=64, columns=64, depth=64, stages=3),
-    Tile(rows=64, columns=64, depth=128, stages=3),
-    Tile(rows=64, columns=32, depth=256, stages=2),
+    Tile(rows=64, columns=32, depth=128, stages=4),
+    Tile(rows=32, columns=32, depth=256, stages=3),
     Tile(rows=16, columns=32, depth=512, warps=8, stages=3),
+)
+_FP8_ATTENTION = (
+    Tile(rows=64, columns=64, depth=64, stages=3),
+    Tile(rows=32, columns=32, depth=128, stages=4),
+    Tile(rows=32, columns=32, depth=256, stages=3),
+    Tile(rows=16, columns=16, depth=512, warps=8, stages=3),
 )
 ATTENTION: Mapping[tuple[torch.dtype, int], Tile] = MappingProxyType(
     {
         **{(dtype, tile.depth): tile for dtype in (torch.bfloat16, torch.float16) for tile in _HALF_ATTENTION},
+        **{(torch.uint8, tile.depth): tile for tile in _FP8_ATTENTION},
         (torch.float32, 128): Tile(rows=16, columns=16, depth=128, warps=8),
         (torch.float32, 512): Tile(rows=16, columns=16, depth=512, warps=8),
     }
 )
-MOVE = Tile(rows=MAX_MOVES, columns=32)
+STORE = Tile(columns=256)  # pairs
+MOVE = Tile(rows=MAX_MOVES, columns=32, warps=8)
 ATTENTION_JOIN = Tile(rows=32, columns=128)  # rows are lanes
 SEGMENT = 256  # keys; segment s of a context belongs to lane s % ATTENTION_JOIN.rows
 ATTENTION_PROGRAMS = 4096  # lanes get programs of their own until there are about this many

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from forerun_kernels.host import HostPlatform
+from forerun_kernels.host_kernels import HostKernels
 from forerun_kernels.protocol import SILU, Activation, Columns, Minifloats, Quantized, Routing, Rows
 from forerun_kernels.reference import recurrent
 from forerun_kernels.reference.arithmetic import sigmoid, softmax, tanh, total
@@ -18,6 +19,8 @@ from forerun_kernels.reference.rounding import quantize
 from forerun_kernels.reference.sampler import sample_row
 from forerun_kernels.sampling import Sampled, SampleRow
 
+_FP8_LIMIT = torch.finfo(torch.float8_e4m3fn).max
+
 
 class PlainCache(NamedTuple):
     """keys, values: [blocks, block_size, kv_heads, head_dim]."""
@@ -25,8 +28,12 @@ class PlainCache(NamedTuple):
     keys: Tensor
     values: Tensor
 
+    @property
+    def head_dim(self) -> int:
+        return self.keys.shape[-1]
 
-class ReferenceKernels:
+
+class ReferenceKernels(HostKernels):
     """`forerun_kernels.protocol.Kernels` in float32, with no rounding of activations."""
 
     device = torch.device("cpu")
@@ -87,6 +94,8 @@ class ReferenceKernels:
                 places[row] = detour[-1]
         slots = rows.block_tables[rows.sequences, places // block_size], places % block_size
         for new, stored in zip((keys, values), cache, strict=True):
+            if stored.dtype == torch.float8_e4m3fn:
+                new = new.clamp(-_FP8_LIMIT, _FP8_LIMIT).where(new.isfinite(), torch.nan)
             stored[slots] = new.unflatten(1, stored.shape[2:]).to(stored.dtype)
 
     def move(self, cache: PlainCache, sources: Tensor, targets: Tensor) -> None:

@@ -48,7 +48,7 @@ class Cases:
 
     def attention(self, dtype: torch.dtype) -> Iterator[Case]:
         """The tree has two paths, whose nodes alternate."""
-        attend = partial(_attend, 30 * self._x[:, :_HEAD_DIM], self._floats(2, _CONTEXT, _HEAD_DIM), dtype)
+        attend = partial(_attend, 30 * self._x[:, :_HEAD_DIM], self._floats(3, _CONTEXT, _HEAD_DIM), dtype)
         start, steps = _CONTEXT - ROWS, torch.arange(ROWS, dtype=torch.int32)
         detours = np.zeros((ROWS, 1 + MAX_DETOUR), np.int32)
         yield "attention", partial(attend, start + steps, torch.tensor(detours))
@@ -112,11 +112,12 @@ def _attend(
     queries: Tensor, context: Tensor, dtype: torch.dtype, positions: Tensor, detours: Tensor, kernels: Kernels[Any, Any]
 ) -> Run:
     blocks, device = _CONTEXT // _BLOCK_SIZE, kernels.device
-    queries, (keys, values), positions, detours = (each.to(device) for each in (queries, context, positions, detours))
+    queries, positions, detours = (each.to(device) for each in (queries, positions, detours))
+    keys, values, cos_sin = context.to(device, copy=True)
     cache = kernels.new_cache(blocks, _BLOCK_SIZE, 1, _HEAD_DIM, dtype)
     places = torch.arange(_CONTEXT, dtype=torch.int32, device=device)
     table = places[None, :blocks]
-    kernels.store(keys, values, cache, Rows(places, torch.zeros_like(places), table))
+    kernels.rotate_and_store(keys, values, 2 * cos_sin, cache, Rows(places, torch.zeros_like(places), table))
 
     def launch(part: slice, out: Tensor) -> None:
         rows = Rows(positions[part], torch.zeros_like(positions[part]), table, detours[part])

@@ -110,7 +110,7 @@ def test_a_value_that_asks_for_what_is_done_anyway_is_logged(line, log):
 @pytest.mark.parametrize(
     ("line", "complaint"),
     [
-        ("--kv-cache-dtype fp8", "--kv-cache-dtype fp8 is not supported, only auto. .*never quantized"),
+        ("--mamba-cache-dtype float16", "--mamba-cache-dtype float16 is not supported, only auto.* always float32"),
         ("--tokenizer-mode mistral", "mistral is not supported, only auto or hf"),
         ("--load-format gguf", "--load-format should be 'auto', 'safetensors' or 'dummy'"),
         ("--cpu-offload-gb 10", "10 is not supported, only 0. There is no offloading"),
@@ -141,8 +141,10 @@ def test_one_start_names_all_that_is_refused_and_no_secret(log):
 
 
 def test_the_builder_names_all_that_is_refused():
-    with pytest.raises(StartupError, match=r"(?s)^3 settings.*colour.*ssl_certfile is Serve's.*kv_cache_dtype fp8"):
-        read_keys({"model": "m", "colour": "red", "ssl_certfile": "c", "kv_cache_dtype": "fp8"})
+    with pytest.raises(
+        StartupError, match=r"(?s)^3 settings.*colour.*ssl_certfile is Serve's.*pipeline_parallel_size 2"
+    ):
+        read_keys({"model": "m", "colour": "red", "ssl_certfile": "c", "pipeline_parallel_size": 2})
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from engine.config import Config, SpeculativeConfig
-from engine.drafting.proposers.dflash.block import Block, block_rows
+from engine.drafting.proposers.block import Block, block_rows
 from engine.drafting.proposers.dflash.head import DFlashHead
 from engine.drafting.proposers.dflash.proposer import DFlashProposer
 from engine.drafting.proposers.head_tensors import ABSENT

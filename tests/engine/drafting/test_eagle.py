@@ -67,7 +67,7 @@ def guesses(monkeypatch):
 
     def recorded(kernels, logits, rows):
         for row, each in zip(rows, logits, strict=True):
-            context, path, _ = asked[id(row)]
+            context, path, *_ = asked[id(row)]
             made.append(Guessed(context.request.id, [*context.tokens], path, each.clone()))
         return sample_guesses(kernels, logits, rows)
 

@@ -40,7 +40,7 @@ def guesses(monkeypatch):
         def watched(self, questions):
             answers = guess(self, questions)
             answered = [question for question, answer in zip(questions, answers, strict=True) if answer]
-            for (context, path, _), row in zip(answered, logits, strict=True):
+            for (context, path, *_), row in zip(answered, logits, strict=True):
                 made.append(Guessed(context.request.id, [*context.tokens], path, row))
             logits.clear()
             return answers

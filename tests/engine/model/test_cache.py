@@ -4,7 +4,7 @@ import pytest
 
 from engine.config import Config, SpeculativeConfig
 from engine.errors import StartupError
-from engine.model.cache import DEFAULT_CAP_BYTES, KVCache, block_bytes, count_blocks
+from engine.model.cache import DEFAULT_CAP_BYTES, KVCache, block_bytes, count_blocks, shared_block_bytes
 from engine.resolve import resolve
 from forerun_kernels.select import load_kernels
 from test_support.models import write_tiny_model
@@ -21,9 +21,9 @@ def configured(plan, **settings):
     return replace(plan, config=replace(plan.config, **settings))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_block_bytes_is_what_a_cache_allocates(plan, dtype):
-    spec = replace(plan.target, dtype=dtype)
+@pytest.mark.parametrize(("dtype", "fp8"), [("float32", False), ("bfloat16", False), ("bfloat16", True)])
+def test_block_bytes_is_what_a_cache_allocates(plan, dtype, fp8):
+    spec = replace(plan.target, dtype=dtype, fp8_cache=fp8)
     cache = KVCache(spec, load_kernels("reference"), blocks=3, block_size=5)
     assert sum(tensor.nbytes for layer in cache.layers for tensor in layer) == 3 * block_bytes(spec, 5)
 
@@ -64,3 +64,12 @@ def test_a_draft_models_kv_counts_in_each_block(plan, tmp_path):
     resolve(replace(config, kv_cache_memory_bytes=enough))
     with pytest.raises(StartupError, match=rf"--kv-cache-memory-bytes .* \({enough} bytes\)"):
         resolve(replace(config, kv_cache_memory_bytes=enough - 1))
+
+
+@pytest.mark.parametrize("name", ["fp8", "fp8_e4m3"])
+def test_fp8_halves_a_block_with_its_drafts_share_and_keeps_streams_from_other_replicas(plan, tmp_path, name):
+    draft = SpeculativeConfig(model=str(write_tiny_model(tmp_path / "draft", num_hidden_layers=1)))
+    config = replace(plan.config, dtype="bfloat16", speculative_config=draft)
+    wide, narrow = resolve(config), resolve(replace(config, kv_cache_dtype=name))
+    assert shared_block_bytes(wide) == 2 * shared_block_bytes(narrow)
+    assert wide.model_fingerprint != narrow.model_fingerprint

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from engine.model import padding
 from engine.model.decoder import PASS_ROWS, Span
 from forerun_kernels.cuda import CudaPlatform
 from forerun_kernels.select import load_kernels
@@ -19,7 +20,8 @@ def test_padding_to_a_bucket_changes_no_result_and_captures_nothing_late(folder,
     plain = load_decoder(folder, kernels, **settings)
     monkeypatch.setattr(kernels, "platform", CudaPlatform())
     padded = load_decoder(folder, kernels, **settings)
-    assert list(padded._programs) == [(rows, rows) for rows in reversed(CudaPlatform.buckets)]
+    captured = set(padded._programs)
+    assert {rows for rows, _ in captured} == set(CudaPlatform.buckets)
 
     tables, done = np.arange(settings["blocks"], dtype=np.int32).reshape(count, -1), [0] * count
     for longest in [1, 2, 1, 3, 9, 30, PASS_ROWS // 5, 1, 40, 2] * 2:
@@ -29,7 +31,20 @@ def test_padding_to_a_bucket_changes_no_result_and_captures_nothing_late(folder,
             spans.append(Span(tokens, done[index], tables[index], rng.choice([0, 1, len(tokens)])))
             done[index] += len(tokens)
         assert torch.equal(padded.forward(spans), plain.forward(spans))
-    assert len(padded._programs) == len(CudaPlatform.buckets)
+    assert set(padded._programs) == captured
+
+
+def test_tokens_from_the_device_serve_once_and_only_changes_are_uploaded(folder, load_decoder, monkeypatch):
+    kernels, sizes = load_kernels("cpu", threads=1), []
+    plain = load_decoder(folder, kernels)
+    monkeypatch.setattr(kernels, "platform", CudaPlatform())
+    padded, spans = load_decoder(folder, kernels), [Span([0], 0, [0], 1), Span([0], 0, [1], 1)]
+    expected = plain.forward([spans[0]._replace(tokens=[7]), spans[1]._replace(tokens=[9])])
+    assert torch.equal(padded.feed(spans, torch.tensor([7.0, 9.0])), expected)
+    assert torch.equal(padded.forward(spans), plain.forward(spans))
+    monkeypatch.setattr(padding, "upload", lambda array, device: sizes.append(array.size) or upload(array, device))
+    padded.forward([spans[0], Span([0], 1, [1], 1)])
+    assert sizes == [2]  # one position, and its place
 
 
 def test_the_cpu_pads_nothing(folder, load_decoder):

@@ -10,6 +10,7 @@ import torch
 from benchmarks.deployments.checkpoints import write_copier
 from engine.config import Config, SpeculativeConfig
 from engine.grammar.spec import from_json_schema
+from forerun_kernels.host import HostPlatform
 from test_support.engine import Answer, accepted, drafted
 from test_support.families import oracle_logprobs, write_family
 from test_support.models import with_outliers, write_tiny_model
@@ -132,3 +133,14 @@ def test_a_draft_of_300_tokens_is_accepted_whole_on_four_ranks(rig, tmp_path):
         outputs = replica.run(rig.request(passage + passage[:10], max_tokens=690))["r"]
     assert list(Answer.of(outputs).tokens) == passage[10:]
     assert max(output.accepted for output in outputs) == 300
+
+
+@pytest.mark.parametrize("apart", [False, True], ids=["shared memory", "gloo"])
+def test_followers_get_a_chains_tokens_from_rank_0(ranked, monkeypatch, apart):
+    monkeypatch.setattr(HostPlatform, "asynchronous", True)
+    rig = ranked(2, apart)
+    twin = {"method": "draft_model", "model": str(rig.folder), "quantization": "none", "draft_tensor_parallel_size": 2}
+    request = rig.request(max_tokens=16, ignore_eos=True)
+    outputs = rig.replica(twin | EAGER).run(request)[request.id]
+    assert Answer.of(outputs) == rig.plain(request)
+    assert accepted(outputs) == drafted(outputs) >= 8

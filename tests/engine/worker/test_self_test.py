@@ -42,7 +42,8 @@ def test_a_sound_device_starts(plan):
         ("embed", "the embedding"),
         ("rms_norm", "the norm"),
         ("norm_heads", "the heads' norm"),
-        ("rotate", "the rotary embedding"),
+        ("rotate", "(attention|the rotary embedding)"),
+        ("rotate_and_store", "attention"),
         ("glu", "the activation"),
         ("scale", "scaling"),
         ("soft_cap", "the soft cap"),
@@ -71,11 +72,11 @@ def test_a_product_that_sums_otherwise_only_in_long_passes_is_found_on_the_model
 
     def uneven(kernels, x, matrix, out, add=False):
         linear(kernels, x, matrix, out, add)
-        if len(x) > 128:
+        if len(x) > 512:
             out.copy_(out.nextafter(torch.tensor(9.0)))
 
     monkeypatch.setattr(CpuKernels, "linear", uneven)
-    with pytest.raises(StartupError, match="other bits in a pass of 1 than in one of 161"):
+    with pytest.raises(StartupError, match="other bits in a pass of 1 than in a long one"):
         start_worker(plan)
 
 

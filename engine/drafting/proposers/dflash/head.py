@@ -21,6 +21,7 @@ from engine.model.inputs import PASS_ROWS, Span, cut_into_passes
 from engine.model.padding import new_inputs
 from engine.model.rotary import rotary_table
 from forerun_kernels.protocol import Activation, Kernels, Rows
+from forerun_kernels.transfer import upload
 
 _MOST_ANCHORS = 16  # in a pass, which bounds the logits' memory
 
@@ -93,7 +94,7 @@ class DFlashHead:
     def fill(self, spans: Sequence[Span], tapped: Tensor, sources: Sequence[int]) -> None:
         """Store the KV of the spans' positions. Row i reads `tapped[sources[i]]`, and no token."""
         kernels, weights = self._kernels, self._weights
-        index, row = torch.tensor(sources, dtype=torch.int32, device=tapped.device), 0
+        index, row = upload(np.array(sources, np.int32), tapped.device), 0
         for part in cut_into_passes(spans, PASS_ROWS):
             count, _ = self._inputs.stage(part)
             batch, _ = self._inputs.views(count, 0)

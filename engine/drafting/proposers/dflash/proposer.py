@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 from engine.drafting.interface import Computed, Context, Guess, Path, Question, Reading
-from engine.drafting.proposers.dflash.block import Block, block_rows
+from engine.drafting.proposers.block import Block, block_rows
 from engine.drafting.proposers.dflash.head import Anchor, DFlashHead
 from engine.model.decoder import Decoder, Span
+from forerun_kernels.sampling import Draw
 
 
 class DFlashProposer:
@@ -37,10 +38,15 @@ class DFlashProposer:
 
     def guess(self, questions: Sequence[Question]) -> list[Sequence[Guess]]:
         roots = [each for each in questions if not each.path and self.backlog(each.context)]
-        for first in range(0, len(roots), self._head.most_anchors):
-            self._draft(roots[first : first + self._head.most_anchors])
+        size, depth = self._head.most_anchors, self._head.depth
+        if draws := [self._draft(roots[first : first + size]) for first in range(0, len(roots), size)]:
+            self._target.kernels.platform.synchronize()
+            sampled = [each for draw in draws for each in draw.read()]
+            for index, root in enumerate(roots):
+                self._blocks[root.context] = Block(sampled[index * depth : (index + 1) * depth])
         return [
-            block.guesses(path, row) if (block := self._blocks.get(context)) else () for context, path, row in questions
+            block.guesses(path, row) if (block := self._blocks.get(context)) else ()
+            for context, path, row, _ in questions
         ]
 
     def observe(self, computed: Sequence[Computed]) -> None:
@@ -61,9 +67,7 @@ class DFlashProposer:
     def blocks_reused(self, blocks: Sequence[int]) -> None:
         pass
 
-    def _draft(self, roots: Sequence[Question]) -> None:
+    def _draft(self, roots: Sequence[Question]) -> Draw:
         contexts, depth = [root.context for root in roots], self._head.depth
         logits = self._head.logits([Anchor(each.tokens[-1], len(each.tokens) - 1, each.blocks) for each in contexts])
-        sampled = self._target.kernels.sample(logits, [row for root in roots for row in block_rows(root.row, depth)])
-        for index, context in enumerate(contexts):
-            self._blocks[context] = Block(sampled[index * depth : (index + 1) * depth])
+        return self._target.kernels.draw(logits, [row for root in roots for row in block_rows(root.row, depth)])

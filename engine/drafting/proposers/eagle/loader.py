@@ -7,7 +7,7 @@ from engine.drafting.proposers.eagle.spec import EagleSpec, is_head, read_eagle
 from engine.drafting.proposers.eagle.weights import load_eagle_weights
 from engine.drafting.proposers.head import HeadProposer
 from engine.model.cache import KVCache
-from engine.model.decoder import PASS_ROWS, Decoder
+from engine.model.decoder import Decoder
 from engine.model.weights import Weights
 from engine.plan import DraftSpec, Plan
 from engine.ranks.rank import Rank
@@ -29,7 +29,7 @@ class EagleLoader:
 
         def start(rank: Rank, decoder: Decoder) -> HeadProposer:
             cache = KVCache(spec.layer, kernels, decoder.cache.blocks, decoder.cache.block_size)
-            head = EagleHead(spec, weights, cache, kernels, max_len, max(PASS_ROWS, config.max_num_seqs))
+            head = EagleHead(spec, weights, cache, kernels, max_len)
             return HeadProposer(head, decoder, max_len)
 
         return LoadedDraft(f"the EAGLE-3 head {config.speculative_config.model}", start, draft.taps)

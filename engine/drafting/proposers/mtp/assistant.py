@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from engine.checkpoint.layers import Attention
-from engine.drafting.interface import Computed, Context, Guess, Path, Question, Reading
+from engine.drafting.interface import Chain, Computed, Context, Guess, Path, Question, Reading
 from engine.drafting.proposers.mtp.assistant_files import Assistant
-from engine.drafting.proposers.mtp.passes import RESULTS, STATES, Passes, final_states
+from engine.drafting.proposers.passes import RESULTS, STATES, Passes, final_states
 from engine.drafting.proposers.ranking import sample_guesses
 from engine.model.decoder import Decoder, Span
 from engine.model.layers import context as layers
@@ -66,11 +66,21 @@ class AssistantProposer:
         return len(self._unread(context, path))
 
     def guess(self, questions: Sequence[Question]) -> list[Sequence[Guess]]:
-        while level := {(c, nodes[0]): None for c, path, _ in questions if (nodes := self._unread(c, path))}:
+        while level := {(c, nodes[0]): None for c, path, *_ in questions if (nodes := self._unread(c, path))}:
             self._advance(list(level))
-        outputs = torch.stack([self._readings[context].outputs[path] for context, path, _ in questions])
+        outputs = torch.stack([self._readings[context].outputs[path] for context, path, *_ in questions])
         logits = self._logits(outputs[:, self._wide :])
         return sample_guesses(self._target.kernels, logits, [question.row for question in questions])
+
+    def chain(self, contexts: Sequence[Context]) -> Chain:
+        spans = [Span(each.tokens[-1:], len(each.tokens) - 2, each.blocks, 0) for each in contexts]
+        outputs = self._passes.run(spans, torch.stack([self._readings[context].root_state for context in contexts]))
+        while True:
+            drawn = yield self._logits(outputs[:, self._wide :])
+            outputs = self._passes.run(spans[: len(drawn)], outputs[: len(drawn), : self._wide], drawn)
+
+    def chained(self, context: Context, path: Path) -> None:
+        pass
 
     def observe(self, computed: Sequence[Computed]) -> None:
         target = self._target

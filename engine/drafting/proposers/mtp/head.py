@@ -2,16 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import accumulate
 from typing import cast
 
-import torch
 from torch import Tensor
 
 from engine.checkpoint.layers import Attention as AttentionSpec
 from engine.checkpoint.spec import ModelSpec
-from engine.drafting.proposers.mtp.passes import RESULTS, STATES, Passes, final_states, take_rows
 from engine.drafting.proposers.mtp.weights import MtpWeights
+from engine.drafting.proposers.passes import RESULTS, STATES, Passes, final_states, take_rows, wanted_rows
 from engine.model.cache import KVCache
 from engine.model.decoder import Decoder, Span
 from engine.model.layers.attention import Attention
@@ -38,11 +36,10 @@ class LayerHead:
         target = self._target
         states = final_states(target.kernels, tapped, sources, target.weights.norm, target.spec.rms_eps)
         self._filling.run(spans, states)
-        ends = zip(spans, accumulate(len(span.tokens) for span in spans), strict=True)
-        return take_rows(target.kernels, states, [row for span, end in ends for row in range(end - span.logits, end)])
+        return take_rows(target.kernels, states, wanted_rows(spans))
 
-    def advance(self, spans: Sequence[Span], states: Sequence[Tensor]) -> Tensor:
-        return self._advancing.run(spans, torch.stack(list(states)))
+    def advance(self, spans: Sequence[Span], states: Tensor, drawn: Tensor | None = None) -> Tensor:
+        return self._advancing.run(spans, states, drawn)
 
     def logits(self, states: Tensor) -> Tensor:
         if len(self._logits) < len(states):

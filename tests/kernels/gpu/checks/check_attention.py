@@ -4,7 +4,9 @@ import torch
 from forerun_kernels.gpu import attention
 from forerun_kernels.gpu.tiles import ATTENTION, ATTENTION_JOIN, SEGMENT
 from forerun_kernels.protocol import KernelsUnavailable, Rows
-from test_support.kernels import FLOATS, Paged, blank, ints, same_bits
+from test_support.kernels import CACHES, FLOATS, FP8, Paged, blank, ints, same_bits, strided
+
+TILES = [(FP8 if dtype == torch.uint8 else dtype, widest) for dtype, widest in ATTENTION]
 
 
 class Context:
@@ -17,9 +19,9 @@ class Context:
         self.cache = kernels.new_cache(blocks, block_size, kv_heads, head_dim, dtype)
         slots = self.table[torch.arange(length) // block_size], torch.arange(length) % block_size
         for stored, new in (self.cache.keys, keys), (self.cache.values, values):
-            image = torch.full(stored.shape, torch.nan, dtype=dtype)
-            image[slots] = new.to(dtype)
-            stored.copy_(image)
+            image = torch.full(stored.shape, torch.nan)
+            image[slots] = new
+            stored.view(dtype).copy_(image.to(dtype))
 
     def attend(self, queries, *spans, window=0, scale=None, sinks=None):
         """Each span, (start, end), is a sequence of its own in the batch. queries has a row for each position."""
@@ -32,16 +34,17 @@ class Context:
 
 
 def draw(length, heads, kv_heads, head_dim, dtype):
-    queries = (torch.randn(length, heads * head_dim) * 2).to(dtype).float()
+    queries = (torch.randn(length, heads * head_dim) * 2).to(torch.bfloat16 if dtype == FP8 else dtype).float()
     return queries, *torch.randn(2, length, kv_heads, head_dim)
 
 
 def assert_close(out, expected, dtype):
-    """The softmax's weights are rounded to the cache's dtype."""
+    """The softmax's weights are rounded to the cache's dtype, or for FP8 to bfloat16."""
+    dtype = torch.bfloat16 if dtype == FP8 else dtype
     torch.testing.assert_close(out, expected, rtol=0, atol=max(2 * torch.finfo(dtype).eps, 2e-5))
 
 
-@pytest.mark.parametrize(("dtype", "widest"), ATTENTION, ids=str)
+@pytest.mark.parametrize(("dtype", "widest"), TILES, ids=str)
 def test_attend_equals_the_reference_and_ignores_the_batch(kernels, reference, on_gpu, dtype, widest):
     if widest > 128 and not on_gpu:
         pytest.skip("the interpreter takes wide heads on a short context")
@@ -55,7 +58,7 @@ def test_attend_equals_the_reference_and_ignores_the_batch(kernels, reference, o
         assert same_bits(apart, whole[[7, 1, 8]])
 
 
-@pytest.mark.parametrize(("dtype", "widest"), [key for key in ATTENTION if key[1] > 128], ids=str)
+@pytest.mark.parametrize(("dtype", "widest"), [key for key in TILES if key[1] > 128], ids=str)
 def test_a_wide_head_equals_the_reference_and_ignores_the_batch(kernels, reference, dtype, widest):
     queries, keys, values = draw(34, 2, 1, widest - 8, dtype)
     ours, expected = (Context(each, keys, values, dtype, 16) for each in (kernels, reference))
@@ -149,3 +152,29 @@ def test_a_later_rows_nan_never_reaches_an_earlier_row(kernels, spoiled):
 def test_a_head_that_no_tile_fits_is_refused(kernels, head_dim):
     with pytest.raises(KernelsUnavailable, match=f"this model's is {head_dim}"):
         kernels.new_cache(1, 1, 1, head_dim, torch.float16)
+
+
+@pytest.mark.parametrize(("dtype", "turned"), list(zip(CACHES, [16, 4, 10, 16], strict=True)), ids=str)
+def test_rotating_and_storing_at_once_equals_the_reference(kernels, reference, dtype, turned):
+    heads, values, cos_sin = torch.randn(3, 36 * 16), torch.randn(3, 2 * 16), torch.randn(6, turned)
+    rows, results = Rows(ints([5, 0, 1]), ints([0, 0, 0]), ints([[1, 0]])), []
+    for each in kernels, reference:
+        own, cache = strided(heads), each.new_cache(2, 4, 2, 16, dtype)
+        each.rotate_and_store(own, strided(values), cos_sin, cache, rows)
+        stored = (side.cpu().view(dtype).float().flatten(0, 1)[[1, 4, 5]] for side in cache[:2])
+        results.append([own[:, :-32], *stored])
+    assert all(map(torch.equal, *results))
+
+
+def test_an_fp8_cache_holds_what_the_references_does_and_its_nan_spoils_only_the_rows_that_see_it(kernels, reference):
+    levels = torch.arange(127, dtype=torch.uint8).view(FP8).float()
+    ties = (levels[1:] + levels[:-1]) / 2
+    sizes = torch.cat([levels, ties, ties.nextafter(levels[1:]), ties.nextafter(levels[:-1]), torch.full((7,), 470)])
+    values = torch.stack([sizes, -sizes, sizes, sizes]).reshape(8, 256)
+    values[5, 0], zeros = torch.inf, torch.zeros(8, 256)
+    ours, expected = (
+        Paged(each, [zeros], [values], 16, 2, FP8).attend([zeros], [(0, 0, 8)], window=1)
+        for each in (kernels, reference)
+    )
+    assert ours.isnan().any(dim=1).nonzero().tolist() == [[5]]
+    assert torch.equal(ours[[0, 1, 2, 3, 4, 6, 7]], expected[[0, 1, 2, 3, 4, 6, 7]])

@@ -5,7 +5,9 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+import torch
 
+from benchmarks.gpu import ranks
 from engine.config import Config, SpeculativeConfig
 from engine.drafting.interface import Guess
 from engine.local import LocalEngine
@@ -90,6 +92,36 @@ def test_drafts_batches_and_graphs_change_no_bit(config, requests, plain, on_gpu
     steps = [output for each in outputs.values() for output in each]
     assert any(step.accepted for step in steps)
     assert any(step.draft_rows > len(step.drafted_by) for step in steps if not step.finish) == (tree_rows > 0)
+
+
+def test_drafts_change_no_bit_with_an_fp8_cache(config, requests):
+    speculation = SpeculativeConfig("self", num_speculative_tokens=2, adaptive=False)
+    fp8 = replace(config, kv_cache_dtype="fp8", num_gpu_blocks_override=256)
+    assert answers(start(fp8, speculative_config=speculation).run(requests)) == answers(start(fp8).run(requests))
+
+
+def test_on_two_ranks_drafts_and_graphs_change_no_bit(config, requests, on_gpu):
+    if on_gpu and torch.cuda.device_count() < 2:
+        pytest.skip("there is one GPU")
+    speculation = SpeculativeConfig("draft_model", config.model, num_speculative_tokens=2, adaptive=False)
+    both = replace(config, tensor_parallel_size=2, num_gpu_blocks_override=256, speculative_config=speculation)
+    with ranks.started(resolve(both)) as worker:
+        engine = LocalEngine(worker)
+        outputs = engine.run(requests)
+        alone = [engine.run([replace(request, max_draft_tokens=0, cache_salt="other")]) for request in requests]
+    assert answers(outputs) == {id: tokens for each in alone for id, tokens in answers(each).items()}
+    assert any(step.accepted for each in outputs.values() for step in each)
+
+
+def test_an_mtp_head_changes_no_bit(tmp_path, requests, on_gpu):
+    shape = {} if on_gpu else SMALL | HYBRID | ONE_STATE
+    folder = write_family(tmp_path, "qwen3.5", max_position_embeddings=1024, mtp_num_hidden_layers=1, **shape)
+    speculation = SpeculativeConfig("mtp", num_speculative_tokens=2, adaptive=False)
+    headed = Config(str(folder), load_format="dummy", dtype="bfloat16", kernels="triton", num_gpu_blocks_override=256)
+    batch = requests if on_gpu else requests[1:]
+    outputs = start(headed, speculative_config=speculation).run(batch)
+    assert answers(outputs) == answers(start(headed, speculative_config=SpeculativeConfig("none")).run(batch))
+    assert any(len(step.drafted_by) == 2 for each in outputs.values() for step in each)
 
 
 class SecondBest:

@@ -52,7 +52,7 @@ def test_experts_equal_the_reference_and_ignore_the_batch(kernels, reference, on
 
 @pytest.mark.parametrize("form", [torch.float32, ("e4m3", 128)], ids=str)
 def test_a_crowded_expert_gives_the_same_bits_whoever_joins_its_parts(kernels, reference, monkeypatch, form):
-    size = 80 if form in FLOATS else 270
+    size = 270
     weights, routing = draw(2, size, size, form), Routing(1, renormalize=False)
     experts = group(kernels, weights)
     matrix = experts.downs.matrices[0]

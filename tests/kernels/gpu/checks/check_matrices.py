@@ -3,7 +3,7 @@ import torch
 
 from forerun_kernels.gpu import matrix as tiled
 from forerun_kernels.gpu import products
-from forerun_kernels.protocol import Columns, Minifloats
+from forerun_kernels.protocol import Columns, Minifloats, Quantized
 from test_support.kernels import (
     FLOATS,
     blank,
@@ -15,9 +15,9 @@ from test_support.kernels import (
     stayed_inside,
     strided,
 )
-from tests.kernels.gpu.weights import any_weight
+from tests.kernels.gpu.weights import any_weight, as_multiplied
 
-TABLE_FORMATS = [*FLOATS, (8, 64), (4, 32), (4, 96)]
+TABLE_FORMATS = [*FLOATS, (8, 64), (4, 32), (4, 96), (4, 128)]
 each_format = pytest.mark.parametrize("form", [*TABLE_FORMATS, ("e4m3", 96), ("e2m1", 16), ("e2m1", 32)], ids=str)
 
 
@@ -30,11 +30,15 @@ def embedded(kernels, matrix, tokens):
 
 @each_format
 def test_linear_equals_the_reference_on_the_rounded_input(kernels, reference, on_gpu, form):
-    for rows, outputs, inputs in [(1, 1, 1), (3, 131, 270), *[(70, 300, 1103), (5, 4608, 3584)] * on_gpu]:
+    for rows, outputs, inputs in [
+        (1, 1, 1),
+        (3, 131, 270),
+        *[(40, 300, 1103), (200, 300, 1103), (5, 4608, 3584)] * on_gpu,
+    ]:
         weight, bias = any_weight(outputs, inputs, form), torch.randn(outputs)
         x, before = torch.randn(rows, inputs), torch.randn(rows, outputs)
         rounded = x.to(form if form in FLOATS else torch.bfloat16).float()
-        expected, out = linear(reference, rounded, reference.pack(weight, bias)), strided(before)
+        expected, out = linear(reference, rounded, reference.pack(as_multiplied(weight), bias)), strided(before)
         kernels.linear(strided(x), kernels.pack(weight, bias), out, add=True)
         torch.testing.assert_close(out, before + expected, rtol=0, atol=1e-4)
         assert stayed_inside(out)
@@ -44,7 +48,7 @@ def test_linear_equals_the_reference_on_the_rounded_input(kernels, reference, on
 def test_linear_ignores_the_batch_and_who_joins_its_parts(kernels, on_gpu, monkeypatch, form):
     matrix = kernels.pack(any_weight(20, 2100 if on_gpu else 530, form), torch.randn(20))
     assert matrix.values.shape[1] > 2 * matrix.part_steps
-    x = torch.randn(matrix.tile.rows + 3, matrix.inputs)
+    x = torch.randn(131 if on_gpu else matrix.tile.rows + 3, matrix.inputs)
     x[1, 0] = torch.nan
     with monkeypatch.context() as patch:
         patch.setattr(products, "PRODUCT_PROGRAMS", 0)  # as in a batch that fills the device by itself
@@ -55,22 +59,40 @@ def test_linear_ignores_the_batch_and_who_joins_its_parts(kernels, on_gpu, monke
         assert same_bits(linear(kernels, x[chosen], matrix), whole[chosen])
 
 
+@pytest.mark.parametrize("form", [torch.bfloat16, (4, 128)], ids=str)
+def test_every_tile_gives_the_same_bits_from_inputs_that_are_rounded_already(kernels, form):
+    matrix, x = kernels.pack(any_weight(20, 384, form)), torch.randn(70, 384)
+    whole, rounded = linear(kernels, x, matrix), x.to(kernels.input_dtype(matrix))
+    assert rounded.dtype == torch.bfloat16
+    for rows in 1, 40:
+        assert same_bits(linear(kernels, rounded[-rows:], matrix), whole[-rows:])
+    with pytest.raises(ValueError, match="input_dtype"):
+        linear(kernels, x.half(), matrix)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_every_code_less_every_zero_point_is_exact(kernels, bits):
+    levels = torch.arange(2**bits, dtype=torch.uint8)
+    weight = Quantized(levels.repeat(2**bits, 1), torch.ones(2**bits, 1).half(), levels[:, None], bits, 256)
+    assert torch.equal(linear(kernels, torch.eye(2**bits), kernels.pack(weight)), levels[:, None].float() - levels)
+
+
 @pytest.mark.parametrize("form", [(8, 128), (4, 32)], ids=str)
 def test_linear_follows_the_order_and_ignores_the_batch(kernels, form):
-    weight, values = ordered_weight(20, 150, form)
+    weight, _ = ordered_weight(20, 150, form)
     matrix, x = kernels.pack(weight), torch.randn(3, 150).bfloat16().float()
     whole = linear(kernels, strided(x), matrix)
-    torch.testing.assert_close(whole.double(), x.double() @ values.T, rtol=0, atol=1e-4)
+    torch.testing.assert_close(whole, x @ as_multiplied(weight).T, rtol=0, atol=1e-4)
     assert same_bits(linear(kernels, x[2:], matrix), whole[2:])
 
 
 @pytest.mark.parametrize("bits", [8, 4])
 def test_every_minifloat_is_decoded_exactly(kernels, reference, bits):
-    codes = torch.arange(256, dtype=torch.uint8)[:, None].repeat(1, 32) & (2**bits - 1)
+    codes = torch.arange(256, dtype=torch.uint8)[:, None].repeat(1, 64) & (2**bits - 1)
     codes[codes & 127 == 127] = 0  # E4M3's NaNs
-    codes[:, 16:] = codes[:, 16:].roll(3, 0)
-    scales = torch.ones(256, 1, dtype=torch.float32 if bits == 8 else torch.bfloat16)
-    weight, x = Minifloats(codes, scales, torch.ones(256), bits, 32), torch.eye(32)[[2, 29]]
+    codes = torch.cat([strip.roll(3 * index, 0) for index, strip in enumerate(codes.chunk(4, 1))], 1)
+    scales = torch.ones(256, 2, dtype=torch.float32 if bits == 8 else torch.bfloat16)
+    weight, x = Minifloats(codes, scales, torch.ones(256), bits, 32), torch.eye(64)[[2, 29, 35, 60]]
     assert torch.equal(*(linear(each, x, each.pack(weight)) for each in (kernels, reference)))
 
 

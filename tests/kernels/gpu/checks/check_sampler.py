@@ -96,3 +96,11 @@ def test_histories_on_the_device_follow_requests_that_come_and_go(kernels, refer
         for rule, each in zip(rules, sampled, strict=True):
             rule.count(each.token)
             rule.count(each.token)
+
+
+def test_ties_at_a_threshold_survive_together_among_more_candidates_than_are_weighed_at_a_time(kernels, reference):
+    logits = -(torch.arange(2300) // 700).float().repeat(6, 1)
+    logits[:, :350] = 0.0
+    filters = {"top_k": 1}, {"top_k": 701, "top_p": 0.7}, {"top_p": 0.999}
+    rows = [SampleRow(SampleRule(2300, temperature=2.0, **filters[row % 3]), row) for row in range(6)]
+    assert_agrees(kernels.sample(logits, rows), reference.sample(logits, rows))

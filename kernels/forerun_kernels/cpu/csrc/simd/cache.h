@@ -18,8 +18,9 @@ constexpr Index kOverreadBytes = 4 * sizeof(Floats);
 enum Side { kKeys, kValues };
 
 Index cache_bytes(const Cache& cache) {
-  Index elements = round_up(cache.blocks * cache.block_size, kShelfSlots) * 2 * cache.heads * cache.head_dim;
-  return elements * (cache.format == Format::float32 ? 4 : 2) + kOverreadBytes;
+  Index bytes = round_up(cache.blocks * cache.block_size, kShelfSlots) * 2 * cache.heads * cache.head_dim;
+  with_element(cache.format, [&](auto element) { bytes *= sizeof element; });
+  return bytes + kOverreadBytes;
 }
 
 const int32_t* table_of(const Rows& rows, Index row) { return rows.tables + rows.sequences[row] * rows.table_width; }

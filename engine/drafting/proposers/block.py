@@ -1,4 +1,4 @@
-"""What one pass has said of a request's next positions, as guesses for the nodes of its tree."""
+"""What a draft model has said of a request's next positions, as guesses for the nodes of its tree."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -24,7 +24,7 @@ class Block:
     def guesses(self, path: Path, row: SampleRow) -> Sequence[Guess]:
         if (depth := len(path)) >= len(self._sampled):
             return ()
-        # A position's guesses were made blind to the tokens before it, and suit the favourites best.
+        # A position's guesses were made for no path but that of the favourites, or blind to all.
         place = depth, not path or path[-1] == self._sampled[depth - 1].token
         if row.mask is not None:
             return _labelled(_under_mask(row, self._sampled[depth]), place)

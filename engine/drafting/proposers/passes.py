@@ -1,6 +1,7 @@
 """A head's passes, in which every row has a state beside its token. Small ones are captured once and replayed."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -29,14 +30,15 @@ class Passes:
         self._inputs = new_inputs(workspace.kernels, PASS_ROWS, workspace.max_model_len, cache.block_size, cache.blocks)
         self._programs: dict[int, Program] = {}
         self._states.zero_()  # for padding rows
-        for rows in self._inputs.buckets:  # now, so that no step waits for a capture
+        for rows in reversed(self._inputs.buckets):  # now, so that no step waits for a capture
             self.run([Span([0], 0, [cache.blocks], 0)] * rows, self._states.new_zeros(rows, widths[0]))
 
-    def run(self, spans: Sequence[Span], states: Tensor) -> Tensor:
+    def run(self, spans: Sequence[Span], states: Tensor, drawn: Tensor | None = None) -> Tensor:
         """From states [rows, width] to results [rows, width], which are the caller's to keep."""
         results, done = states.new_empty(len(states), self._results.shape[1]), 0
         for part in cut_into_passes(spans, PASS_ROWS):
-            rows, _ = self._inputs.stage(part)
+            rows = sum(len(span.tokens) for span in part)
+            self._inputs.stage(part, None if drawn is None else drawn[done : done + rows])
             self._states[:rows] = states[done : done + rows]
             for call in self._program(self._inputs.bucket(rows) or rows):
                 call()
@@ -47,7 +49,7 @@ class Passes:
     def _program(self, rows: int) -> Program:
         if rows not in self._programs:
             stages = self._stages(Context(self._workspace, self._inputs.views(rows, 0)[0], self._stream[:rows]))
-            if rows > CAPTURE_ROWS:
+            if rows > CAPTURE_ROWS and rows not in self._inputs.buckets:
                 return [stage.run for stage in stages]
             self._programs[rows] = capture(self._workspace.kernels, stages)
         return self._programs[rows]
@@ -59,8 +61,13 @@ def take_rows(kernels: Kernels[Any, Any], x: Tensor, rows: Sequence[int]) -> Ten
     return taken
 
 
+def wanted_rows(spans: Sequence[Span]) -> list[int]:
+    ends = zip(spans, accumulate(len(span.tokens) for span in spans), strict=True)
+    return [row for span, end in ends for row in range(end - span.logits, end)]
+
+
 def final_states(kernels: Kernels[Any, Any], tapped: Tensor, rows: Sequence[int], norm: Tensor, eps: float) -> Tensor:
-    """Both kinds of head read the target's last hidden state after its final norm."""
+    """Both kinds of MTP head read the target's last hidden state after its final norm."""
     states = tapped.new_empty(len(rows), tapped.shape[1])
     kernels.rms_norm(take_rows(kernels, tapped, rows), norm, eps, states)
     return states
