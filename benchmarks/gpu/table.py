@@ -1,9 +1,9 @@
 """Step times side by side."""
 
 import gc
+import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 import transformers
@@ -12,52 +12,51 @@ import triton
 from benchmarks.gpu import generate, ours, stock
 from benchmarks.gpu.workload import FULL, REHEARSAL, Case, Workload, wait_for
 from engine.model.cache import block_bytes
-from forerun_kernels.protocol import Kernels
+from forerun_kernels.select import load_kernels
 
-_FAILED = "failed"
 _COPIES = 10  # to a wait, so that the wait's own cost is lost in them
 
 
-def print_timings(kernels: Kernels[Any, Any]) -> bool:
-    """Returns whether forerun's own steps ran."""
+def main() -> int:
+    """The status is 0 if forerun's own steps ran."""
+    kernels = load_kernels("triton")
     device = kernels.device
     workload = FULL if device.type == "cuda" else REHEARSAL
     bandwidth = _bandwidth(workload, device)
     cases = workload.cases
-    columns = {
-        "forerun": _column(cases, lambda: ours.time_steps(workload, kernels)),
-        "stock torch": _column(cases, lambda: stock.time_steps(workload, device)),
-        "generate": _column(cases, lambda: generate.time_steps(workload, device)),
-        "bandwidth limit": _column(cases, lambda: [size / bandwidth for size in _streamed_bytes(workload)]),
-    }
-    drafts = {
-        "as a chain": _column(workload.drafts, lambda: ours.time_drafts(workload, kernels, branching=1)),
-        "as a binary tree": _column(workload.drafts, lambda: ours.time_drafts(workload, kernels, branching=2)),
-    }
     print(f"\n{workload.title}. Milliseconds a step, the median of {workload.repeats}.")
     print(f"torch {torch.__version__}, triton {triton.__version__}, transformers {transformers.__version__}.")
-    print(f"The limit is the weights and the KV read once, at the {bandwidth / 1e9:,.0f} GB/s of a plain copy.\n")
-    _print_table("step", cases, columns)
-    print("\nVerifying one sequence's draft, with the move of the accepted path.\n")
-    _print_table("draft", workload.drafts, drafts)
-    return all(_FAILED not in column for column in (columns["forerun"], *drafts.values()))
+    print(f"The limit is the weights and the KV read once, at the {bandwidth / 1e9:,.0f} GB/s of a plain copy.")
+    _print_heading("step", cases)
+    own = _print_row("forerun", lambda: ours.time_steps(workload, kernels))
+    limit = _print_row("bandwidth limit", lambda: [size / bandwidth for size in _streamed_bytes(workload)])
+    peer = _print_row("stock torch", lambda: stock.time_steps(workload, device))
+    _print_row("generate", lambda: generate.time_steps(workload, device))
+    if own and peer and workload is FULL:
+        print(f"\nOne row takes {own[0] / limit[0]:.2f}× the limit, and should take at most 1.25×.")
+        print(f"64 rows take {own[cases.index(Case(64, 512))] / own[0]:.2f}× one, and should take at most 1.3×.")
+        print(f"A prompt has {peer[-1] / own[-1]:.2f}× stock torch's speed, and should have at least 0.8×.")
+    _print_heading("verifying one draft, and moving its accepted path", workload.drafts)
+    chain = _print_row("as a chain", lambda: ours.time_drafts(workload, kernels, branching=1))
+    tree = _print_row("as a binary tree", lambda: ours.time_drafts(workload, kernels, branching=2))
+    return int(not (own and chain and tree))
 
 
-def _print_table(heading: str, cases: Sequence[Case], columns: Mapping[str, list[str]]) -> None:
-    print(f"| {heading} | {' | '.join(columns)} |\n|{' --- |' * (1 + len(columns))}")
-    for case, *cells in zip(cases, *columns.values(), strict=True):
-        print(f"| {case.name} | {' | '.join(cells)} |")
+def _print_heading(title: str, cases: Sequence[Case]) -> None:
+    print(f"\n| {title} | {' | '.join(case.name for case in cases)} |\n|{' --- |' * (1 + len(cases))}")
 
 
-def _column(cases: Sequence[Case], time_steps: Callable[[], list[float]]) -> list[str]:
-    """One that fails, as for lack of memory, leaves the others standing."""
+def _print_row(name: str, time_steps: Callable[[], list[float]]) -> list[float]:
+    """One that fails, as for lack of memory, is empty, and leaves the others standing."""
     gc.collect()
     torch.cuda.empty_cache()
     try:
-        return [f"{seconds * 1e3:.2f}" for seconds in time_steps()]
+        times = time_steps()
     except Exception:
         traceback.print_exc()
-        return [_FAILED] * len(cases)
+        times = []
+    print(f"| {name} | {' | '.join(f'{seconds * 1e3:.2f}' for seconds in times) or 'failed'} |")
+    return times
 
 
 def _bandwidth(workload: Workload, device: torch.device) -> float:
@@ -77,3 +76,7 @@ def _streamed_bytes(workload: Workload) -> list[int]:
     layer = shape.hidden * (2 * (shape.heads + shape.kv_heads) * shape.head_dim + 3 * shape.intermediate)
     weights = (shape.layers * layer + shape.vocab * shape.hidden) * getattr(torch, shape.dtype).itemsize
     return [weights + block_bytes(shape.spec, case.sequences * case.length) for case in workload.cases]
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -82,11 +82,11 @@ class Workload(NamedTuple):
         return statistics.median(times[1:])
 
 
-_QWEN_7B = Shape(layers=28, hidden=3584, intermediate=18944, heads=28, kv_heads=4, head_dim=128, vocab=152_064)
+QWEN_7B = Shape(layers=28, hidden=3584, intermediate=18944, heads=28, kv_heads=4, head_dim=128, vocab=152_064)
 FULL = Workload(
     "Random weights of Qwen2.5-7B's shape, in bfloat16",
-    _QWEN_7B,
-    (Case(1, 512), Case(4, 512), Case(16, 512), Case(64, 512), Case(1, 32_000), Case(1, 0, 2048)),
+    QWEN_7B,
+    (Case(1, 512), Case(4, 512), Case(16, 512), Case(64, 512), Case(129, 512), Case(1, 32_000), Case(1, 0, 2048)),
     (Case(1, 512, 16), Case(1, 512, 64), Case(1, 32_000, 16), Case(1, 32_000, 64)),
     repeats=20,
     copy_bytes=1 << 30,

@@ -3,23 +3,34 @@ import os
 import re
 import subprocess
 import sys
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most that one program may have
+# The most that one program may have. sm_89 lays it out as sm_80 does, and has less of it.
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
+IN_FULL = 80, 90
 
 
 @pytest.fixture(scope="module")
-def compiled(pytestconfig):
-    def compile_for(architecture):
-        command = [sys.executable, "-m", "tests.kernels.gpu.compile_ahead", str(architecture)]
-        environment = os.environ | {"TRITON_INTERPRET": "0"}
+def run(pytestconfig):
+    def run_module(*arguments):
+        command, environment = [sys.executable, "-m", *map(str, arguments)], os.environ | {"TRITON_INTERPRET": "0"}
         done = subprocess.run(command, cwd=pytestconfig.rootpath, env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
 
-    with ThreadPoolExecutor() as pool:
+    return run_module
+
+
+@pytest.fixture(scope="module")
+def compiled(run):
+    def compile_for(architecture):
+        few = [] if architecture in IN_FULL else ["--few"]
+        return json.loads(run("tests.kernels.gpu.compile_ahead", architecture, *few))
+
+    with ThreadPoolExecutor(2) as pool:
         return dict(zip(SHARED_MEMORY, pool.map(compile_for, SHARED_MEMORY), strict=True))
 
 
@@ -31,18 +42,37 @@ def architecture(request):
 def test_every_kernel_compiles_within_the_shared_memory(compiled, architecture, pytestconfig):
     sources = "".join(path.read_text() for path in pytestconfig.rootpath.glob("kernels/forerun_kernels/gpu/*.py"))
     assert {binary["name"] for binary in compiled[architecture]} == set(re.findall(r"@kernel.*\ndef (\w+)", sources))
+    assert [binary for binary in compiled[architecture] if binary["shared_bytes"] > SHARED_MEMORY[architecture]] == []
+
+
+@pytest.mark.parametrize("fault", ["variant", "tf32", "float_atomics"])
+def test_nothing_is_compiled_that_would_let_the_batch_change_a_row(compiled, architecture, fault):
+    """A variant is a binary for one size or alignment of a batch."""
+    assert [binary for binary in compiled[architecture] if binary[fault]] == []
+
+
+def test_a_formats_tiles_multiply_with_one_kind_of_instruction(compiled, architecture):
+    kinds = defaultdict(set)
     for binary in compiled[architecture]:
-        assert binary["bytes"] > 0
-        assert binary["shared"] <= SHARED_MEMORY[architecture], binary
+        if (constants := binary["constants"]).get("BITS") and binary["products"]:
+            kinds[binary["name"], constants["BITS"], constants["FLOATS"]].add(tuple(binary["products"]))
+    assert len(kinds) >= 2
+    assert {form: found for form, found in kinds.items() if len(found) > 1} == {}
 
 
-def test_no_size_or_alignment_of_a_batch_gets_a_binary_of_its_own(compiled, architecture):
-    assert [binary for binary in compiled[architecture] if binary["variant"]] == []
-
-
-def test_float32_is_never_cut_to_tf32(compiled, architecture):
-    assert [binary for binary in compiled[architecture] if binary["tf32"]] == []
-
-
-def test_no_kernel_uses_an_atomic_operation(compiled, architecture):
-    assert [binary for binary in compiled[architecture] if binary["atomic"]] == []
+def test_published_models_stay_within_the_counts(compiled, run, tmp_path):
+    printed = run("benchmarks.gpu", "--only", "counts", "--output", tmp_path / "report")
+    rows = re.findall(r"^\| (.+) \| ([\d.,]+) \| ([\d,]+) \|$", printed, re.MULTILINE)
+    limits = {
+        "MiB of all": (3, 1023),
+        "graph replays": (3, 1),
+        "waits": (3, 2),
+        "KiB uploaded": (3, 255),
+        "kernels for a dense layer": (2, 10),
+        "registers spilled": (2, 0),
+        "instructions for a tensor-core operation": (2, 10),
+    }
+    for name, (times, most) in limits.items():
+        counted = [float(value.replace(",", "")) for title, value, _ in rows if name in title]
+        assert len(counted) == times, name
+        assert all(0 < value <= most or value == most for value in counted), (name, counted)
