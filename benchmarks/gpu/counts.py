@@ -67,7 +67,8 @@ def count_steps(setup: Setup, compiler: binaries.Compiler) -> Iterator[Count]:
                     steps.append(trace.counts)
     if not all(passes):
         raise RuntimeError("A pass of the target did not go through a graph.")
-    yield Count(f"MiB of all {len(trace.graphs)} graphs", sum(pool.reserved for pool in trace.pools) / 2**20, 1023)
+    pools = {graph.pool() for graph in trace.graphs}
+    yield Count(f"MiB of all {len(trace.graphs)} graphs", sum(pool.reserved for pool in pools) / 2**20, 1023)
     yield Count("graph replays for a target pass", max(passes), 1)
     yield Count(f"waits in a step, with drafts {depth} deep", max(step.waits for step in steps), 2)
     yield Count(
@@ -75,7 +76,7 @@ def count_steps(setup: Setup, compiler: binaries.Compiler) -> Iterator[Count]:
     )
     yield Count("launches in a step, outside graphs", max(len(step.launches) for step in steps))
     if not plan.has_experts:
-        layers = [layer for graph in trace.graphs for layer in _layers(graph)]
+        layers = [layer for graph in trace.graphs for layer in _layers(graph.launches)]
         yield Count("kernels for a dense layer", max(len(layer) - layer.count(EXCHANGE) for layer in layers), 10)
         yield Count("launches beside those, to sum across ranks", max(layer.count(EXCHANGE) for layer in layers))
 

@@ -1,10 +1,13 @@
 """The Triton back end with no device: the host does all its work, and no kernel runs."""
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import Tensor
 from triton.runtime.jit import JITFunction
@@ -12,13 +15,14 @@ from triton.runtime.jit import JITFunction
 from engine.checkpoint.formats.targets import is_ignored, scheme_for
 from engine.checkpoint.projections import Cut, Outputs, Projections, Weight
 from engine.ranks.peers import Peers
+from engine.worker import self_test
 from forerun_kernels.cuda import CudaPlatform
 from forerun_kernels.gpu import TritonKernels, backend, matrix, sampler
 from forerun_kernels.gpu.matrix import TiledMatrix
-from forerun_kernels.protocol import Minifloats, Quantized
+from forerun_kernels.protocol import MemoryUsage, Minifloats, Quantized
 
 _META = torch.device("meta")
-_RESULT = 7.0, 1.0, 0.0, 0.0, 0.1  # the sampler's: a token that leads clearly
+_RESULT = 1.0, 0.0, 0.0, 0.1  # the sampler's, after the token: it leads clearly
 _FREE_BYTES = 64 << 30
 
 
@@ -31,22 +35,32 @@ class Twins(Peers):
 
 class _Platform(CudaPlatform):
     needs_self_test = False
-    memory_profiler: Any = None
 
     def free_bytes(self) -> int:
         return _FREE_BYTES
 
+    def measure(self, available: int, rehearse: Callable[[], object]) -> MemoryUsage:
+        rehearse()
+        gc.collect()
+        return MemoryUsage(available, available, 0)
+
 
 @contextlib.contextmanager
-def hollow(device: torch.device, launch: Callable[..., None], wait: Callable[[], None]) -> Iterator[None]:
-    """Workers that start within it compute on `device`. `launch` stands for Triton's `JITFunction.run`."""
+def hollow(
+    device: torch.device, launch: Callable[..., None], wait: Callable[[], None], tokens: range
+) -> Iterator[None]:
+    """Workers that start within it compute on `device`, and draw evenly from `tokens`.
+
+    `launch` stands for Triton's `JITFunction.run`.
+    """
     with (
         patch.object(JITFunction, "run", lambda *arguments, **options: launch(*arguments, **options)),
         patch.object(backend, "current_gpu", lambda: device),
         patch.object(backend, "CudaPlatform", _Platform),
         patch.object(torch.cuda, "get_device_name", lambda _: "no device"),
         patch.object(torch.cuda, "synchronize", wait),
-        patch.object(sampler, "download", _results),
+        patch.object(self_test, "check_passes", lambda _: None),
+        patch.object(sampler, "download", partial(_results, np.random.default_rng(0), tokens)),
         patch.object(sampler, "likeliest", _within(sampler.likeliest)),
     ):
         yield
@@ -73,10 +87,12 @@ def weightless() -> Iterator[None]:
         yield
 
 
-def _results(results: Tensor) -> Tensor:
-    fake = torch.zeros(results.shape, dtype=torch.float64)
-    fake.numpy()[:, : len(_RESULT)] = _RESULT
-    return fake
+def _results(rng: np.random.Generator, tokens: range, results: Tensor) -> Tensor:
+    """The likeliest tokens, where they are asked for, are drawn too."""
+    fake = rng.integers(tokens.start, tokens.stop, results.shape).astype(np.float64)
+    fake[:, 1 : 1 + len(_RESULT)] = _RESULT
+    fake[:, (1 + len(_RESULT) + fake.shape[1]) // 2 :] = -2.0
+    return torch.from_numpy(fake)
 
 
 def _within(likeliest: Callable[[Tensor, int], Tensor]) -> Callable[[Tensor, int], Tensor]:

@@ -20,6 +20,7 @@ EXCHANGE = "exchange"
 """The name of every launch that is part of a sum across ranks."""
 
 _SEGMENT_BYTES = 2 << 20
+_TOKENS = range(7, 8)  # always the same, so that every proposer drafts as deep as it may
 
 
 class Pool:
@@ -50,10 +51,9 @@ class Trace(TorchDispatchMode):
     def __init__(self, compile_kernel: Callable[..., None]) -> None:
         super().__init__()
         self.counts = Counts()  # since the caller last replaced it
-        self.graphs: list[list[str]] = []  # each one's launches
-        self.pools: list[Pool] = []
+        self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()
         self._compile = compile_kernel
-        self._capturing: Pool | None = None
+        self._capturing: Any = None
         self._exchanging = False
 
     @contextlib.contextmanager
@@ -62,6 +62,7 @@ class Trace(TorchDispatchMode):
 
         class Graph:
             own_pool: Pool
+            launches: list[str]
 
             def pool(self) -> Pool:
                 return self.own_pool
@@ -75,7 +76,7 @@ class Trace(TorchDispatchMode):
             self._exchanging = False
 
         with (
-            hollow(torch.device("meta"), self._launch, self._wait),
+            hollow(torch.device("meta"), self._launch, self._wait, _TOKENS),
             weightless(),
             patch.object(torch.cuda, "CUDAGraph", Graph),
             patch.object(torch.cuda, "graph", self._capture),
@@ -100,7 +101,7 @@ class Trace(TorchDispatchMode):
             self._record(name)
         if self._capturing and not operation._schema.is_mutable:
             for tensor in made:
-                self._capturing.allocate(tensor)
+                self._capturing.own_pool.allocate(tensor)
         return result
 
     def _launch(self, function: Any, *arguments: object, **options: object) -> None:
@@ -112,17 +113,15 @@ class Trace(TorchDispatchMode):
         return SimpleNamespace(wait=lambda: None)  # NCCL's makes the stream wait, and not the host
 
     def _record(self, name: str) -> None:
-        (self.graphs[-1] if self._capturing else self.counts.launches).append(EXCHANGE if self._exchanging else name)
+        (self._capturing or self.counts).launches.append(EXCHANGE if self._exchanging else name)
 
     def _wait(self) -> None:
         self.counts.waits += 1
 
     @contextlib.contextmanager
     def _capture(self, graph: Any, pool: Pool | None, capture_error_mode: str) -> Iterator[None]:
-        if pool is None:
-            self.pools.append(pool := Pool())
-        graph.own_pool = self._capturing = pool
-        self.graphs.append([])
+        graph.own_pool, graph.launches, self._capturing = pool or Pool(), [], graph
+        self.graphs.add(graph)
         yield
         self._capturing = None
 
