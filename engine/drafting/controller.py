@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from engine.drafting.cost import CostModel, Work
+from engine.drafting.cost import CostModel, NodeCost, Work
 from engine.drafting.draft import Draft
 from engine.drafting.tree import Node
 
@@ -27,8 +27,9 @@ _LIKELY_ANSWER = 128  # tokens, where nothing better is known
 _ANSWERS_KEPT = 16
 _CATCH_UP_ROWS = 1024  # a step, for a request that runs alone
 _SHARED_CATCH_UP_ROWS = 16  # a step for each request where there are several, all of which wait meanwhile
-_IDLE_GUESSING_SHARE = 0.01  # of the time, for free guesses while none of them is bought
-_LONGEST_PAUSE = 10  # steps without such guesses
+_IDLE_SHARE = 0.01  # of the time, for proposing that does not pay
+_LONGEST_PAUSE = 10  # steps
+_PAUSE_A_STREAM = 2  # of guessing, where that is more: it takes time for each stream, and a GPU's step hardly does
 _SPEEDUP_RETENTION = 0.98
 
 
@@ -41,11 +42,22 @@ class Prices(NamedTuple):
     model_pass: float = 0.0
 
 
+class Guessing(NamedTuple):
+    """The free proposers' part in a step."""
+
+    seconds: float = 0.0  # that they take however few rows are bought
+    share: float = 0.0  # of the draft tokens that are expected to be accepted
+
+
+_NO_GUESSING = Guessing()
+
+
 class LengthController:
     def __init__(self, adaptive: bool, experts: bool = False) -> None:
         self.adaptive = adaptive
         self.step_cost = CostModel(experts)
         self.model_cost = CostModel(experts)
+        self.node_cost = NodeCost()
         self._experts = experts
         self._steps = 0
         self._next_baseline: dict[int, int] = {}  # by the batch size's power of two
@@ -53,6 +65,7 @@ class LengthController:
         self._model_allowance = 0.0
         self._early_probes = _EARLY_PROBES if experts else 0
         self._guessing_debt = 0.0
+        self._proposing_debt = 0.0
         self._answer_lengths = deque([_LIKELY_ANSWER], _ANSWERS_KEPT)
         self._plain_seconds = self._real_seconds = 0.0
         self.begin_step([], 0, 0)
@@ -65,6 +78,11 @@ class LengthController:
     @property
     def has_budget(self) -> bool:
         return self._budget > 0
+
+    @property
+    def may_guess(self) -> bool:
+        """Whether the free proposers may be asked."""
+        return not self.adaptive or self._guessing_debt <= 0
 
     @property
     def least_reach(self) -> float:
@@ -91,7 +109,7 @@ class LengthController:
         self._plain = Work.of((position, 1) for position in positions)
         self._prompt_rows = prompt_rows
         baseline_due = self._steps >= self._next_baseline.get(len(positions).bit_length(), 0) and not prompt_rows
-        resting = self.adaptive and (baseline_due or prompts_compete or self._guessing_debt > 0)
+        resting = self.adaptive and (baseline_due or prompts_compete or self._proposing_debt > 0)
         self._whole_budget = 0 if resting else budget
         self._model_seconds = self._bought_seconds = self._probing = 0.0
         self._plain_step = max(self.step_cost.seconds(self._plain), 1e-9)
@@ -198,14 +216,15 @@ class LengthController:
     def record_answer(self, length: int, ended_by_itself: bool) -> None:
         self._answer_lengths.append(length if ended_by_itself else max(length, _LIKELY_ANSWER))
 
-    def end_step(self, work: Work, seconds: float, proposing: float, committed: int) -> None:
+    def end_step(
+        self, work: Work, seconds: float, proposing: float, committed: int, guessing: Guessing = _NO_GUESSING
+    ) -> None:
         """`seconds` is the whole step's. `proposing` is a part of it, and includes the draft model's passes."""
         drafted = work.rows > self._plain.rows + self._prompt_rows or self._model_seconds > 0
-        allowed = _IDLE_GUESSING_SHARE * seconds
-        # A step that pauses adds nothing to the debt. Where steps are quick, even its proposing exceeds the share.
-        debt = 0.0 if drafted else (self._guessing_debt or proposing) - allowed
-        self._guessing_debt = min(max(debt, 0.0), _LONGEST_PAUSE * allowed)
-        self.step_cost.record(work, seconds - self._model_seconds)
+        self._settle_debts(_IDLE_SHARE * seconds, None if drafted else proposing, guessing)
+        self.step_cost.record(work, seconds - proposing)
+        if drafted:
+            self.node_cost.record(work.rows - self._prompt_rows, proposing - self._model_seconds - guessing.seconds)
         self._steps += 1
         earned = _PROBE_SHARE * seconds
         self._row_allowance = min(self._row_allowance - self._probing + earned, seconds)
@@ -225,8 +244,20 @@ class LengthController:
     def _rows_get_cheaper(self) -> bool:
         return self._experts and self._rows < _LONG_RUNS[-1]
 
-    def _row_seconds(self, draft: Draft) -> float:
-        return self.step_cost.row_seconds(self._rows, draft.position)
+    def _settle_debts(self, allowed: float, in_vain: float | None, guessing: Guessing) -> None:
+        """All proposing pauses after a step that bought nothing, and guessing also while its drafts do not repay it.
+
+        A step that pauses adds nothing to a debt. Where steps are quick, even its proposing exceeds the share.
+        """
+        debt = 0.0 if in_vain is None else (self._proposing_debt or in_vain) - allowed
+        self._proposing_debt = min(max(debt, 0.0), _LONGEST_PAUSE * allowed)
+        saved = max(0.0, self._tokens / max(1, self._plain.rows) * self._plain_step - self._seconds)
+        debt = self._guessing_debt - allowed + (guessing.seconds - guessing.share * saved if self.may_guess else 0.0)
+        most = max(_LONGEST_PAUSE, _PAUSE_A_STREAM * self._plain.rows) * allowed
+        self._guessing_debt = min(max(debt, -most), most)
+
+    def _row_seconds(self, draft: Draft, further: int = 0) -> float:
+        return self.step_cost.row_seconds(self._rows + further, draft.position) + self.node_cost.seconds
 
     def _best_run(self, draft: Draft, parent: Node, first: float, later: float, guess_seconds: float = 0.0) -> float:
         """The most tokens that a run of rows gains over its time's worth, from the chances of its first and rest."""
@@ -234,7 +265,7 @@ class LengthController:
         for further in range(min(draft.most_depth - len(parent.path), self._budget, _LONG_RUNS[-1])):
             if reach < _LEAST_GAIN:
                 break
-            row = self.step_cost.row_seconds(self._rows + further, draft.position)
+            row = self._row_seconds(draft, further)
             profit += reach - self._rate * ((1 + _CAUTION * (1 - reach)) * row + guess_seconds)
             reach, best = reach * later, max(best, profit)
         return best
@@ -249,5 +280,5 @@ class LengthController:
         for length in (*range(1, _LOOKAHEAD + 1), *(_LONG_RUNS if self._rows_get_cheaper else ())):
             tokens = sum(rate**depth for depth in range(length + 1))
             verifying = self.step_cost.seconds(Work(rows * (length + 1), context, pairs * (length + 1)))
-            best = min(best, (verifying + length * rows * self._model_share) / tokens)
+            best = min(best, (verifying + length * rows * (self._model_share + self.node_cost.seconds)) / tokens)
         return (self._plain_step - best) / rows

@@ -14,6 +14,7 @@ _SHRINKAGE = np.array([1e-6, 0.1, 0.05, 0.025, 0.012, 0.006, 0.003, 1e4, 1e6])
 _EXPERT_KNOTS = (2, 4, 8, 16, 32)
 _EXPERT_SHRINKAGE = np.array([0.02, 0.03, 0.05, 0.1, 0.2])
 _RETENTION = 0.995
+_NODE_RETENTION = 0.9
 _SURPRISE = 0.15  # a prediction this far off refits at once
 _REFIT_EVERY = 16
 _PAIRS = len(_SHRINKAGE) - 1  # that term's place
@@ -33,6 +34,19 @@ class Work(NamedTuple):
             context += start
             pairs += count * (start + count // 2)
         return cls(rows, context, pairs)
+
+
+class NodeCost:
+    """The host's time to grow a draft by a node. Where passes are quick, that is most of what its row costs."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._nodes = 0.0
+
+    def record(self, nodes: int, seconds: float) -> None:
+        """Roots count as nodes."""
+        self._nodes = self._nodes * _NODE_RETENTION + nodes
+        self.seconds += (seconds - nodes * self.seconds) / self._nodes
 
 
 class CostModel:

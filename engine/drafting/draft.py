@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from engine.drafting.acceptance import Acceptance
-from engine.drafting.interface import Context, Guess, Guesser
+from engine.drafting.interface import Context, Guess, Guesser, Indexer
 from engine.drafting.offers import Offer, merge, score
 from engine.drafting.registry import MODEL_LABEL
 from engine.drafting.tree import Node, Tree
@@ -23,6 +23,7 @@ class Draft:
         self.context = context
         self.branches = branches
         self._guessers = guessers
+        self.indexers = [guesser for _, guesser in guessers if isinstance(guesser, Indexer)]
         self._acceptance = acceptance
         self.restart(0, 0)
 

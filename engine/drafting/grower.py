@@ -28,7 +28,6 @@ class Grower:
         self._proposers = proposers
         self._consultant = Consultant(model, controller, clock) if model else None
         self._controller = controller
-        self._clock = clock
         self._branches = branches
         self._acceptance = Acceptance()
 
@@ -45,12 +44,10 @@ class Grower:
             with contained("The proposer %s failed at the end of request %r.", label, context.request.id):
                 proposer.end(context)
 
-    def plant(self, drafts: Sequence[Draft]) -> float:
-        """Guess at the roots of drafts that have been restarted with room for a node. Returns the seconds taken."""
-        started = self._clock()
+    def plant(self, drafts: Sequence[Draft]) -> None:
+        """Guess at the roots of drafts that have been restarted with room for a node."""
         for draft in drafts:
             draft.gather(draft.root, 0.0)
-        return self._clock() - started
 
     def grow(self, drafts: Sequence[Draft]) -> None:
         """Fill drafts that have been planted."""

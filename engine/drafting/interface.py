@@ -64,6 +64,14 @@ class Guesser(Protocol):
         """Distinct tokens that may follow the draft, likeliest first. Asked once a node, and after its parent."""
 
 
+@runtime_checkable
+class Indexer(Protocol):
+    """A guesser with work that grows with the text, even while it is not asked."""
+
+    def update_index(self) -> None:
+        """Do now what the next guess would have to."""
+
+
 class Proposer(Protocol):
     """A source of guesses that cost next to nothing."""
 

@@ -1,6 +1,6 @@
 """Which requests go without free guesses for a while, since none of theirs is bought though other requests' are.
 
-The controller pauses guessing only while no request drafts, so one that copies would keep a whole batch guessing.
+The controller pauses guessing only while it does not pay as a whole, so a few that copy would keep all guessing.
 """
 
 from collections.abc import Mapping

@@ -47,13 +47,15 @@ class Tree:
     def is_chain(self) -> bool:
         return not self.nodes or len(self.nodes[-1].path) == len(self.nodes)
 
+    @property
+    def depth(self) -> int:
+        return max((len(node.path) for node in self.nodes), default=0)
+
     def child(self, parent: int, token: int) -> int | None:
         return self._index.get((parent, token))
 
     def drafted_by(self, accepted: Sequence[int]) -> tuple[ProposerName, ...]:
-        """One for each level: of the accepted nodes, and below them of the deepest branch."""
-        if not self.nodes:
-            return ()
+        """One for each level: of the accepted nodes, and below them of the deepest branch. It must have a node."""
         branch = [max(range(len(self.nodes)), key=lambda index: len(self.nodes[index].path))]
         while self.parents[branch[-1]] != ROOT:
             branch.append(self.parents[branch[-1]])

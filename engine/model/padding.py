@@ -12,6 +12,7 @@ from engine.model.inputs import Inputs, Replay, Span
 from forerun_kernels.protocol import Kernels
 from forerun_kernels.transfer import upload
 
+_STATELESS_COLUMNS = 4
 _UNKNOWN = -1  # no token, so that the next one is sent whatever it is
 
 
@@ -57,11 +58,13 @@ class PaddedInputs(Inputs):
 
     def stage(self, spans: Sequence[Span], drawn: Tensor | None = None) -> tuple[int, int]:
         rows, detoured = sum([len(span.tokens) for span in spans]), self._detoured
-        padded = [*spans, *[self._padding] * ((self.bucket(rows) or rows) - rows)]
+        size = self.bucket(rows) or rows
+        padded = [*spans, *[self._padding] * (size - rows)]
         _, wanted = super().stage(padded)
-        self._wanted[wanted:] = 0  # a graph takes logits for a whole bucket of rows
+        self._wanted[wanted:size] = 0  # a graph takes logits for a whole bucket of rows
         used = -(-max([span.start + len(span.tokens) for span in padded]) // self._block_size)
-        self._send(self._columns.shape, (len(padded), used), (max(detoured, self._detoured), self._detours.shape[1]))
+        columns = self._columns.shape if self._recurrent else (_STATELESS_COLUMNS, size)
+        self._send(columns, (len(padded), used), (max(detoured, self._detoured), self._detours.shape[1]))
         if drawn is not None:
             self._views[0][0, :rows] = drawn
             self._sent[0][0, :rows] = _UNKNOWN
@@ -75,7 +78,7 @@ class PaddedInputs(Inputs):
         """For each array in turn, the rows and the columns that may have changed."""
         places, values = [], []
         for (rows, columns), array, sent, start in zip(corners, self._arrays, self._sent, self._starts, strict=False):
-            if rows and len(changed := np.flatnonzero(array[:rows, :columns] != sent[:rows, :columns])):
+            if rows and len(changed := (array[:rows, :columns] != sent[:rows, :columns]).ravel().nonzero()[0]):
                 changed += changed // columns * (array.shape[1] - columns)
                 sent.put(changed, new := array.take(changed))
                 places.append(start + changed)

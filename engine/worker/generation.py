@@ -52,6 +52,7 @@ class Generation:
         self.scored = 0 if request.score_prompt else len(request.prompt) - 1  # prompt rows that need no logits
         self._language = language
         self._matcher = matcher
+        self.has_grammar = matcher is not None
         self._rule = _sample_rule(request, language.vocab)
         stopping = request.stopping
         self._max_length = min(len(request.prompt) + stopping.max_tokens, language.max_model_len)
@@ -136,33 +137,36 @@ class Generation:
     def commit(self, token: int) -> Finish | None:
         """Append a sampled token, at the draft's root. Every end is decided here."""
         stopping, matcher = self.request.stopping, self._matcher
-        ends = self.ends_with(token)
-        text = self._append(token)
+        ends = token in self._end_ids and self.ends_with(token)
+        self._append(token)
         if ends:
-            cut = 0 if stopping.include_stop and matcher is None else len(text)  # a document takes no more text
+            # A document takes no more text.
+            cut = 0 if stopping.include_stop and matcher is None else len(self._text(token))
             return Finish("stop", cut, token if token in stopping.token_ids else None)
         if matcher:
             matcher.commit(token)
-        armed = len(self.tokens) > self._min_length
-        if self._stop_strings and (finish := self._stop_strings.append(text, armed, matcher)):
-            return finish
+        if self._stop_strings:
+            armed = len(self.tokens) > self._min_length
+            if finish := self._stop_strings.append(self._text(token), armed, matcher):
+                return finish
         if matcher and matcher.exhausted:
             return Finish("stop")
-        return Finish("length") if self.remaining == 0 else None
+        return Finish("length") if len(self.tokens) == self._max_length else None
 
     def _resume(self, token: int) -> Finish | None:
         """Take in a token from before a failover. A matcher reads those itself, away from the step."""
         if self._matcher is None:
             return self.commit(token)
-        text = self._append(token)
+        self._append(token)
         if self._stop_strings:
-            self._stop_strings.append(text, False, None)
+            self._stop_strings.append(self._text(token), False, None)
         return Finish("length") if self.remaining == 0 else None
 
-    def _append(self, token: int) -> bytes:
-        """Returns what the token adds to the text."""
+    def _append(self, token: int) -> None:
         self.tokens.append(token)
         self._rule.count(token)
+
+    def _text(self, token: int) -> bytes:
         stopping = self.request.stopping
         return self._language.vocabulary.text_bytes(token, stopping.skip_special_tokens, stopping.shown_tokens)
 

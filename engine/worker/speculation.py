@@ -7,14 +7,16 @@ from itertools import accumulate
 
 from engine.config import SpeculativeConfig
 from engine.drafting.containment import contained
-from engine.drafting.controller import LengthController
+from engine.drafting.controller import Guessing, LengthController
 from engine.drafting.cost import Work
 from engine.drafting.draft import Draft
 from engine.drafting.grower import Grower
 from engine.drafting.interface import RANKED_TOKENS, Clock, Computed, DraftModel, Labelled, Learner, Ranking
 from engine.drafting.pauses import Pause, Pauses
+from engine.drafting.registry import MODEL_LABEL
+from engine.drafting.tree import Tree
 from engine.model.decoder import Span
-from engine.protocol import Output
+from engine.protocol import Finish, Output
 from engine.worker.generation import Generation
 from engine.worker.turn import Turn
 from forerun_kernels.sampling import Sampled
@@ -34,6 +36,7 @@ _LOST_TRACK = "A proposer failed to follow a step, so its guesses may be poor."
 class _Drafting:
     draft: Draft
     ceiling: int
+    least_lookahead: int
     lookahead: float
     failures: int = 0
     pause: Pause = field(default_factory=Pause)
@@ -61,12 +64,15 @@ class Speculation:
         self._drafting: dict[Generation, _Drafting] = {}
         self._pauses = Pauses()
         self._drafted: dict[Pause, bool] = {}  # in this step
-        self._guess_seconds = 0.0  # that one request's root takes in this step, to guess at and to learn from
+        self._guessing = 0  # requests, in this step
+        self._guess_seconds = 0.0  # that their roots take, to guess at and to learn from
+        self._free_share = 0.0
 
     def admit(self, generation: Generation) -> None:
         own = generation.request.max_draft_tokens
         if ceiling := self._ceiling if own is None else min(own, self._ceiling):
-            self._drafting[generation] = _Drafting(self._grower.begin(generation), ceiling, self.first_lookahead)
+            least = min(self.first_lookahead, self._slots(ceiling))
+            self._drafting[generation] = _Drafting(self._grower.begin(generation), ceiling, least, least)
 
     def restart(self, generation: Generation) -> None:
         if self._model:
@@ -84,34 +90,49 @@ class Speculation:
             self._grower.end(generation)
 
     def propose(self, turns: Sequence[Turn], budget: int, prompts_compete: bool) -> None:
+        if not self._ceiling:
+            return
         positions = [turn.generation.computed for turn in turns if turn.decodes]
         prompt_rows = sum(turn.prompt_rows for turn in turns)
         self.controller.begin_step(positions, prompt_rows, budget, prompts_compete)
-        resting = not self.controller.has_budget or len(turns) > (self._largest_batch or len(turns))
+        may_guess, crowded = self.controller.may_guess, len(turns) > (self._largest_batch or len(turns))
+        resting = crowded or not self.controller.has_budget or not (may_guess or self._model)
         drafts: dict[Turn, Draft] = {}
+        started = self._clock()
         for turn in () if resting else turns:
             if (drafting := self._drafting.get(turn.generation)) and not turn.generation.is_dear:
                 depth = min(turn.most_depth, drafting.ceiling)
                 nodes = min(turn.lookahead, self._tree_rows or depth)
-                drafting.draft.restart(depth, nodes, self._pauses.is_over(drafting.pause))
+                drafting.draft.restart(depth, nodes, may_guess and self._pauses.is_over(drafting.pause))
                 if drafting.draft.most_depth > 0 and (drafting.draft.guesses or self._model):
                     drafts[turn] = drafting.draft
-        self._drafted = {}
+        self._drafted, self._guessing = {}, sum(draft.guesses for draft in drafts.values())
+        self._guess_seconds = self._free_share = 0.0
         try:
-            guessing = sum(draft.guesses for draft in drafts.values())
-            self._guess_seconds = self._grower.plant(list(drafts.values())) / max(1, guessing)
+            self._grower.plant(list(drafts.values()))
+            self._guess_seconds = self._clock() - started
             self._grower.grow(list(drafts.values()))
             trees = [draft.finish() for draft in drafts.values()]
         except Exception:
             self._recover(turns)
             return
         for (turn, draft), tree in zip(drafts.items(), trees, strict=True):
-            turn.tree, turn.ranked = tree, RANKED_TOKENS if self._learners and (draft.guesses or tree) else 0
+            teaches = self._learners and may_guess and (draft.guesses or tree)
+            turn.tree, turn.ranked = tree, RANKED_TOKENS if teaches else 0
             self._drafted[self._drafting[turn.generation].pause] = bool(tree)
+        free = sum(node.reach for tree in trees for node in tree.nodes if node.proposer != MODEL_LABEL)
+        self._free_share = free and free / sum(node.reach for tree in trees for node in tree.nodes)
+
+    def meanwhile(self) -> None:
+        """Uses the time in which a device runs the target's pass."""
+        with contained(_LOST_TRACK):
+            for drafting in self._drafting.values():
+                for indexer in drafting.draft.indexers:
+                    indexer.update_index()
 
     def study(self, turns: Sequence[Turn], spans: Sequence[Span], sampled: Sequence[Sampled]) -> float:
         """Show the proposers that learn what the target made of each row. Returns the seconds that this took."""
-        if not any(turn.ranked for turn in turns):
+        if not (self._drafted and any(turn.ranked for turn in turns)):
             return 0.0
         started, rankings, end = self._clock(), [], 0
         for turn, span in zip(turns, spans, strict=True):
@@ -125,27 +146,29 @@ class Speculation:
             with contained(_LOST_TRACK):
                 learner.learn(rankings)
         seconds = self._clock() - started
-        self._guess_seconds += seconds / len(rankings)
+        self._guess_seconds += seconds * min(1.0, self._guessing / len(rankings))
         return seconds
 
-    def settle(self, generation: Generation, output: Output) -> Output:
-        """Learn from what was committed, and add the lookahead that the request could use next."""
+    def settle(self, generation: Generation, tokens: Sequence[int], finish: Finish | None, tree: Tree) -> int:
+        """Learn from what was committed. Returns the lookahead that the request could use next."""
         drafting = self._drafting.get(generation)
         if drafting is None:
-            return output
-        with contained(_LOST_TRACK):
-            drafting.draft.learn(output.tokens)
-        if output.finish:
+            return 0
+        if drafting.draft.root.guessed is not None:
+            with contained(_LOST_TRACK):
+                drafting.draft.learn(tokens)
+        if finish:
             length = len(generation.tokens) - len(generation.request.prompt)
-            self.controller.record_answer(length, output.finish.reason == "stop")
-        wanted = max(
-            self.first_lookahead,
-            _LOOKAHEAD_GROWTH * len(output.drafted_by),
-            (_MODEL_SLOTS if self._model else 2) * output.draft_rows,
-            _LOOKAHEAD_RETENTION * drafting.lookahead,
-        )
-        drafting.lookahead = min(wanted, self._slots(drafting.ceiling))
-        return output._replace(lookahead=int(drafting.lookahead))
+            self.controller.record_answer(length, finish.reason == "stop")
+        if tree.nodes or drafting.lookahead != drafting.least_lookahead:
+            wanted = max(
+                drafting.least_lookahead,
+                _LOOKAHEAD_GROWTH * tree.depth,
+                (_MODEL_SLOTS if self._model else 2) * len(tree),
+                _LOOKAHEAD_RETENTION * drafting.lookahead,
+            )
+            drafting.lookahead = min(wanted, self._slots(drafting.ceiling))
+        return int(drafting.lookahead)
 
     def observe(self, turns: Sequence[Turn], spans: Sequence[Span]) -> None:
         """Show the draft model the pass that was just committed. Its time counts as the step's, drafts or none."""
@@ -160,10 +183,15 @@ class Speculation:
                 )
 
     def end_step(self, spans: Sequence[Span], outputs: Sequence[Output], seconds: float, proposing: float) -> None:
-        work = Work.of((span.start, len(span.tokens)) for span in spans)
-        self.controller.end_step(work, seconds, proposing, sum(len(output.tokens) for output in outputs))
-        priced = self.controller.adaptive and seconds > 0
-        self._pauses.end_step(self._drafted, self._guess_seconds * len(self._drafting) / seconds if priced else 0.0)
+        if not self._ceiling:
+            return
+        work = Work.of([(span.start, len(span.tokens)) for span in spans])
+        committed = sum([len(output.tokens) for output in outputs])
+        if self.controller.may_guess:
+            priced = self.controller.adaptive and seconds > 0 and self._guessing
+            share = self._guess_seconds / self._guessing * len(self._drafting) / seconds if priced else 0.0
+            self._pauses.end_step(self._drafted, share)
+        self.controller.end_step(work, seconds, proposing, committed, Guessing(self._guess_seconds, self._free_share))
 
     def _slots(self, ceiling: int) -> int:
         """The most that a draft of this depth can use."""
@@ -180,5 +208,5 @@ class Speculation:
                 drafting.draft.restart(0, 0)
                 drafting.failures += 1
                 if drafting.failures == _MOST_FAILURES:
-                    drafting.ceiling = 0
+                    drafting.ceiling = drafting.least_lookahead = 0
                 self.restart(turn.generation)

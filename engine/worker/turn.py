@@ -13,6 +13,10 @@ from engine.worker.generation import Generation
 from forerun_kernels.sampling import NO_TOKEN, Sampled, SampleRow
 
 _NO_DRAFT = Tree()
+_NOT_FINITE = "the model's logits are not finite; another --dtype may help"
+
+Settle = Callable[[Generation, Sequence[int], Finish | None, Tree], int]
+"""Hears of the committed tokens, and returns `Output.lookahead`."""
 
 
 class Turn:
@@ -22,34 +26,42 @@ class Turn:
         self.ranked = 0  # how many of the likeliest tokens a proposer wants to see of each row that decodes
         self.kept: Sequence[int] = ()  # the tree's nodes that were committed, and now count as computed
         self.rows: list[SampleRow] = []
+        self.wants_details = False
         self._ranks: Sequence[int] = ()  # of the prompt's tokens
-        known = len(generation.tokens)
-        self.start = generation.computed
-        self._end = min(limit, known)
+        known, prompt = len(generation.tokens), len(generation.request.prompt)
+        self.start = start = generation.computed
+        self.decodes = start == known - 1 and known > prompt
+        if self.decodes:
+            self._end, self._scores, self.prompt_rows, self.lookahead = known, 0, 0, limit - known
+        else:
+            self._end = min(limit, known)
+            # Row p holds the logits of token p + 1.
+            self._scores = max(0, min(self._end, prompt - 1) - max(generation.scored, start))
+            self.prompt_rows, self.lookahead = self._end - start, 0
         self._samples = self._end == known
-        # Row p holds the logits of token p + 1.
-        scores_until = min(self._end, len(generation.request.prompt) - 1)
-        self._scores = max(0, scores_until - max(generation.scored, generation.computed))
-        self.decodes = generation.computed == known - 1 and known > len(generation.request.prompt)
-        self.prompt_rows = 0 if self.decodes else self._end - generation.computed
-        self.lookahead = limit - known if self.decodes else 0
-        # The last token that the length limits allow comes from the row before it.
-        self.most_depth = generation.remaining - 1
+
+    @property
+    def most_depth(self) -> int:
+        """The last token that the length limits allow comes from the row before it."""
+        return self.generation.remaining - 1
 
     def span(self) -> Span:
         generation, tree = self.generation, self.tree
-        tokens = generation.tokens[self.start : self._end] + [node.path[-1] for node in tree.nodes]
-        logits = self._scores + (1 + len(tree) if self._samples else 0)
+        tokens, logits = generation.tokens[self.start : self._end], self._scores + self._samples
+        if not tree.nodes:
+            return Span(tokens, self.start, generation.blocks, logits)
+        tokens += [node.path[-1] for node in tree.nodes]
         parents = () if tree.is_chain else [self._end + parent for parent in tree.parents]
-        return Span(tokens, self.start, generation.blocks, logits, None, parents)
+        return Span(tokens, self.start, generation.blocks, logits + len(tree), None, parents)
 
     def prepare_rows(self) -> None:
         """Fill `rows`: one for each of the span's logits."""
-        generation = self.generation
+        generation, request = self.generation, self.generation.request
         self.rows = generation.scoring_rows(generation.scored + 1, generation.scored + 1 + self._scores)
+        self.wants_details = bool(request.logprob_token_ids or (self._scores and request.prompt_logprobs is not None))
         if self._samples:
             rows = [generation.sample_row(), *(node.row for node in self.tree.nodes if node.row)]
-            logprobs = max(generation.request.logprobs or 0, self.ranked) or generation.request.logprobs
+            logprobs = max(request.logprobs or 0, self.ranked) or request.logprobs
             self.rows += rows if logprobs is None else [row._replace(logprobs=logprobs) for row in rows]
 
     def trimmed(self, sampled: Sequence[Sampled]) -> Sequence[Sampled]:
@@ -70,11 +82,6 @@ class Turn:
         known = range(first, first + min(self.generation.computed, self._end) - self.start)
         return [*known, *(known.stop + node for node in self.kept)] if self.kept else known
 
-    @property
-    def wants_details(self) -> bool:
-        request = self.generation.request
-        return bool(request.logprob_token_ids or (self._scores and request.prompt_logprobs is not None))
-
     def detailed(self, logits: Tensor, sampled: Sequence[Sampled]) -> list[Sampled]:
         """Adds what few requests ask for, and so no sampler reports. logits: [the span's logits, vocabulary]."""
         request, scores = self.generation.request, self._scores
@@ -89,41 +96,45 @@ class Turn:
             for row, each in zip(sampled[scores:], leads, strict=True)
         ]
 
-    def commit(self, sampled: Sequence[Sampled], patience: Callable[[], float]) -> Output:
+    def commit(self, sampled: Sequence[Sampled], patience: Callable[[], float], settle: Settle) -> Output:
         """Commit token by token, and go on to the child that equals the sampled token while there is one.
 
         A token that the grammar has not read within `patience` is dropped, and a later step samples the same one again.
         Where a recurrent state has gone past its row, that step takes it from `generation.held` instead.
         """
-        generation = self.generation
-        scores, choices = sampled[: self._scores], sampled[self._scores :]
+        generation, tree, scores = self.generation, self.tree, self._scores
         committed: list[Sampled] = []
         accepted: list[int] = []
-        node, finish, held, generation.held = ROOT if choices else None, None, False, None
+        tokens: tuple[int, ...] = ()
+        node, finish, held, generation.held = ROOT if len(sampled) > scores else None, None, False, None
         while node is not None and not finish:
-            choice = choices[node + 1]
-            _require_finite(choice)
-            if held := not generation.can_commit(choice.token, patience()):
+            choice = sampled[scores + node + 1]
+            if (token := choice.token) == NO_TOKEN:
+                raise ArithmeticError(_NOT_FINITE)
+            if held := generation.has_grammar and not generation.can_commit(token, patience()):
                 generation.held = None if committed else choice
                 break
             committed.append(choice)
-            finish = generation.commit(choice.token)
-            if (node := self.tree.child(node, choice.token)) is not None:
+            tokens += (token,)
+            finish = generation.commit(token)
+            if (node := tree.child(node, token) if tree.nodes else None) is not None:
                 accepted.append(node)
         generation.computed = len(generation.tokens) - 1 if self._samples else self._end
-        self.kept = accepted[: max(0, generation.computed - self._end)]
-        generation.scored += len(scores)
+        if accepted:
+            self.kept = accepted[: max(0, generation.computed - self._end)]
+        generation.scored += scores
         return Output(
-            request_id=generation.request.id,
-            computed=generation.computed,
-            cached_tokens=generation.cached_tokens,
-            tokens=tuple(choice.token for choice in committed),
+            generation.request.id,
+            generation.computed,
+            generation.cached_tokens,
+            tokens,
             logprobs=_logprobs(committed) if generation.request.logprobs is not None else (),
-            prompt_logprobs=_logprobs(scores, self._ranks),
-            drafted_by=self.tree.drafted_by(accepted)[: len(committed) if finish or held else None],
+            prompt_logprobs=_logprobs(sampled[:scores], self._ranks) if scores else (),
+            drafted_by=tree.drafted_by(accepted)[: len(tokens) if finish or held else None] if tree.nodes else (),
             accepted=len(accepted),
+            lookahead=settle(generation, tokens, finish, tree),
             finish=finish,
-            draft_rows=len(self.tree),
+            draft_rows=len(tree.nodes),
         )
 
 
@@ -139,12 +150,7 @@ def failure(request_id: str, error: Exception) -> Output:
     return Output(request_id, 0, 0, finish=Finish("error", error=message, clients_fault=clients_fault))
 
 
-def _require_finite(sampled: Sampled) -> None:
-    if sampled.token == NO_TOKEN:
-        raise ArithmeticError("the model's logits are not finite; another --dtype may help")
-
-
 def _logprobs(sampled: Sequence[Sampled], ranks: Sequence[int] = ()) -> tuple[Logprobs, ...]:
-    for row in sampled:
-        _require_finite(row)
+    if any(row.token == NO_TOKEN for row in sampled):
+        raise ArithmeticError(_NOT_FINITE)
     return tuple(Logprobs(row.logprob, row.top, ranks[index] if ranks else 0) for index, row in enumerate(sampled))

@@ -75,13 +75,16 @@ class Worker:
             spans = self._states.attach(turns, spans)
         proposed = self._clock()
         logits = self._target.forward(spans)
+        if self._kernels.platform.asynchronous:
+            self._speculation.meanwhile()
         forwarded = self._clock()
+        rows_run = sum(len(span.tokens) for span in spans)
         rows = [row for turn, span in zip(turns, spans, strict=True) for row in self._sample_rows(turn, span)]
         masked = self._clock()
         sampled = self._sample(logits, rows)
         studying = self._speculation.study(turns, spans, sampled)
         outputs = self._commit(turns, spans, logits, sampled)
-        if moves := [move for turn in turns if (move := turn.move())]:
+        if moves := [move for turn in turns if turn.kept and (move := turn.move())]:
             self._target.move(moves)
         if self._states:
             self._states.commit(turns, spans)
@@ -89,7 +92,7 @@ class Worker:
         ended = self._clock()
         self._speculation.end_step(spans, outputs, ended - started, proposed - started + studying)
         seconds = Phases(proposed - started, masked - forwarded, forwarded - proposed, ended - masked)
-        return outputs, sum(len(span.tokens) for span in spans), seconds
+        return outputs, rows_run, seconds
 
     def _apply(self, step: Step) -> list[Turn]:
         for request_id in step.departures:
@@ -107,7 +110,8 @@ class Worker:
         granted = []
         for request_id, limit, kept_blocks, new_blocks in step.grants:
             if generation := self._generations.get(request_id):
-                generation.blocks = generation.blocks[:kept_blocks]
+                if kept_blocks < len(generation.blocks):
+                    generation.blocks = generation.blocks[:kept_blocks]
                 if new_blocks:
                     generation.blocks = np.concatenate([generation.blocks, new_blocks], dtype=np.int32)
                     self._speculation.blocks_reused(new_blocks)
@@ -119,13 +123,15 @@ class Worker:
         """A request whose grammar is busy computes all but its last token, and then sits out."""
         turns: list[Turn] = []
         patience = _countdown(self._patience)
-        for generation, limit in sorted(granted, key=lambda grant: grant[0].is_busy):
+        for generation, limit in sorted(granted, key=lambda grant: grant[0].has_grammar and grant[0].is_busy):
             try:
                 if self._states and generation.held:
                     turn = Turn(generation, len(generation.tokens))
                     self._notices.append(self._settle(turn, [generation.held], patience))
                     continue
-                if not generation.ready(patience() if not turns or generation.request.id in fresh else 0.0):
+                if generation.has_grammar and not generation.ready(
+                    patience() if not turns or generation.request.id in fresh else 0.0
+                ):
                     limit = min(limit, len(generation.tokens) - 1)
             except Exception as error:
                 self._fail(generation.request, error)
@@ -173,7 +179,7 @@ class Worker:
             if request.id not in self._generations:
                 continue
             try:
-                own = turn.trimmed(sampled[start:end])
+                own = turn.trimmed(sampled[start:end]) if turn.ranked else sampled[start:end]
                 if own and turn.wants_details:
                     own = turn.detailed(logits[start:end], own)
                 outputs.append(self._settle(turn, own, patience))
@@ -182,7 +188,7 @@ class Worker:
         return outputs
 
     def _settle(self, turn: Turn, sampled: Sequence[Sampled], patience: Callable[[], float]) -> Output:
-        output = self._speculation.settle(turn.generation, turn.commit(sampled, patience))
+        output = turn.commit(sampled, patience, self._speculation.settle)
         if output.finish:
             self._release(output.request_id)
         return output

@@ -57,6 +57,9 @@ class Copier:
         self._trails[path] = _Trail(matches, place)
         return guesses
 
+    def update_index(self) -> None:
+        self._indexes()
+
     def _restart(self) -> None:
         tokens = self._context.tokens
         path: Path = ()

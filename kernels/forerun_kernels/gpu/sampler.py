@@ -4,8 +4,11 @@ Small sorts, selections and maxima come from torch: they round nothing, so the b
 """
 
 from collections.abc import Sequence
+from functools import partial
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from forerun_kernels.gpu import drawing, filters, thresholds
@@ -23,8 +26,8 @@ def draw(logits: Tensor, rows: Sequence[SampleRow], resident: Resident) -> Draw:
     parts = [slice(at, at + _SLAB) for at in range(0, len(rows), _SLAB)]
     slabs = [_sample_slab(logits[part], rows[part], resident, top) for part in parts]
     results = torch.cat(slabs) if len(slabs) > 1 else slabs[0]
-    copy = download(results)
-    return Draw(results[:, 0], lambda: [_read(each, row, top) for each, row in zip(copy.tolist(), rows, strict=True)])
+    copy = download(results).numpy()
+    return Draw(results[:, 0], partial(_read, copy, rows, top))
 
 
 def _sample_slab(logits: Tensor, rows: Sequence[SampleRow], resident: Resident, top: int) -> Tensor:
@@ -40,13 +43,21 @@ def _sample_slab(logits: Tensor, rows: Sequence[SampleRow], resident: Resident, 
     return torch.cat([results, tokens.double(), logits.gather(1, tokens).double()], dim=1)
 
 
-def _read(result: list[float], row: SampleRow, top: int) -> Sampled:
-    token, lead, logit, largest, log_total, *best = result
-    if token == NO_TOKEN:
-        return Sampled(NO_TOKEN, 0.0)
-    margin = min(lead, MAX_MARGIN) if row.given is None else 0.0
-    if row.logprobs is None:
-        return Sampled(int(token), margin)
-    pairs = zip(best[: min(row.logprobs, top)], best[top:], strict=False)
-    others = tuple((int(other), raw - largest - log_total) for other, raw in pairs)
-    return Sampled(int(token), margin, logit - largest - log_total, others)
+def _read(results: NDArray[np.float64], rows: Sequence[SampleRow], top: int) -> list[Sampled]:
+    """The device idles meanwhile, so numpy does the arithmetic."""
+    tokens, leads, logits, largest, log_totals = results[:, :5].T
+    columns = tokens.astype(np.int64).tolist(), np.minimum(leads, MAX_MARGIN).tolist()
+    if all(row.logprobs is None and row.given is None for row in rows) and NO_TOKEN not in columns[0]:
+        return list(map(Sampled, *columns))
+    with np.errstate(invalid="ignore"):  # of a row that is not finite
+        logprobs = (logits - largest - log_totals).tolist()
+        best_logprobs = (results[:, 5 + top :] - largest[:, None] - log_totals[:, None]).tolist()
+        best = results[:, 5 : 5 + top].astype(np.int64).tolist()
+    sampled = []
+    for row, token, lead, logprob, others, theirs in zip(rows, *columns, logprobs, best, best_logprobs, strict=True):
+        margin = lead if row.given is None and token != NO_TOKEN else 0.0
+        if row.logprobs is None or token == NO_TOKEN:
+            sampled.append(Sampled(token, margin))
+        else:
+            sampled.append(Sampled(token, margin, logprob, tuple(zip(others[: row.logprobs], theirs, strict=False))))
+    return sampled

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+import pytest
+
 from engine.drafting.interface import Guess
 from test_support.engine import accepted, drafted
-from test_support.simulation import RIGHT, Machine, Modelling, Simulation
+from test_support.simulation import RIGHT, Guessing, Machine, Modelling, Simulation
 
 STREAMS, PROMPT = 32, 16
 
@@ -65,3 +67,42 @@ def test_a_draft_model_still_catches_up_on_a_paused_request():
         return next(step for step, output in enumerate(own) if output.drafted_by)
 
     assert first_drafts(lambda machine: [Costly(machine)]) <= first_drafts(lambda _: []) + 2
+
+
+@dataclass
+class Dear(Guessing):
+    """As on a GPU, where one request's guess takes about as long as its share of the step."""
+
+    machine: Machine = None
+
+    def guess(self):
+        self.machine.now += 1 / 64
+        return super().guess()
+
+
+def seconds_on_a_quick_machine(rate=None, model_rate=None):
+    machine = Machine(512)
+    model = model_rate and Modelling(machine, 0.05, (model_rate,))
+    return Simulation(machine, [] if rate is None else [Dear(rate, machine)], model).seconds(600, 64, rounds=1)
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5, 0.8])
+def test_drafts_that_repay_their_rows_but_not_the_guessing_cost_under_four_percent_learning_included(rate):
+    assert seconds_on_a_quick_machine() / seconds_on_a_quick_machine(rate) > 0.96
+
+
+def test_a_draft_model_goes_on_while_the_guesses_beside_it_pause():
+    assert seconds_on_a_quick_machine() / seconds_on_a_quick_machine(0.1, model_rate=0.8) > 1.5
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_guessers_index_during_a_pass_only_where_that_runs_on_a_device(asynchronous):
+    class Indexing(Guessing):
+        def update_index(self):
+            indexed.append(machine.now)
+
+    indexed, machine = [], Machine(16)
+    machine.platform = SimpleNamespace(asynchronous=asynchronous)
+    simulation = Simulation(machine, [Indexing(0.0)])
+    simulation.seconds(50, rounds=1)
+    assert len(indexed) == len(simulation.outputs) * asynchronous
