@@ -52,8 +52,8 @@ class Config:
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = _setting(
         "auto", "The type of the weights. `auto` is the checkpoint's."
     )
-    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = _setting(
-        "auto", "The KV cache's type. `auto` is that of `--dtype`. The others mean E4M3, at a byte for each value."
+    kv_cache_dtype: Literal["auto", "bfloat16", "float16", "fp8", "fp8_e4m3"] = _setting(
+        "auto", "The KV cache's type: that of `--dtype`, or for `fp8` and `fp8_e4m3` a byte of E4M3 for each value."
     )
     quantization: str | None = _setting(
         None,

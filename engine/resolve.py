@@ -25,7 +25,12 @@ def resolve(config: Config) -> Plan:
     files = ModelFiles.locate(config.model, config.revision, config.download_dir)
     settings = read_settings(files, _overrides(config))
     target = model_spec(files, settings, config.dtype, config.max_model_len, config.quantization)
-    target = replace(target, fp8_cache=config.kv_cache_dtype != "auto")
+    target = replace(target, fp8_cache=config.kv_cache_dtype.startswith("fp8"))
+    if not target.fp8_cache and config.kv_cache_dtype not in ("auto", target.dtype):
+        raise StartupError(
+            f"--kv-cache-dtype is {config.kv_cache_dtype}, but the model runs in {target.dtype}, and only an fp8 cache "
+            "can differ from it; drop the flag, or set --dtype to match."
+        )
     max_model_len = _max_model_len(config, target)
     own = generation.own_generation_config(files)
     chosen = generation.chosen_generation_config(config.generation_config, own)

@@ -17,6 +17,7 @@ from benchmarks.gpu.hollow import Twins
 from benchmarks.gpu.setups import Setup
 from benchmarks.gpu.tracing import EXCHANGE, Counts, Trace
 from engine.local import LocalEngine
+from engine.protocol import Output
 from engine.worker.startup import start_worker
 
 ARCHITECTURES = 80, 90
@@ -59,18 +60,25 @@ def count_steps(setup: Setup, compiler: binaries.Compiler) -> Iterator[Count]:
                 passes.append(trace.counts.replays - before)
                 return logits
 
-            setups.fill(engine, _REQUESTS, _CONTEXT, drafts=True)
+            def counted_step() -> list[Output]:
+                trace.counts = Counts()
+                steps.append(trace.counts)
+                return LocalEngine.step(engine)
+
+            with patch.object(engine, "step", counted_step):
+                setups.fill(engine, _REQUESTS, _CONTEXT, drafts=True)
+            arriving = max(step.waits for step in steps)
+            steps.clear()
             with patch.object(worker._target, "forward", counted):
                 for _ in range(_STEPS):
-                    trace.counts = Counts()
-                    depth = max(len(output.drafted_by) for output in engine.step())
-                    steps.append(trace.counts)
+                    depth = max(len(output.drafted_by) for output in counted_step())
     if not all(passes):
         raise RuntimeError("A pass of the target did not go through a graph.")
     pools = {graph.pool() for graph in trace.graphs}
     yield Count(f"MiB of all {len(trace.graphs)} graphs", sum(pool.reserved for pool in pools) / 2**20, 1023)
-    yield Count("graph replays for a target pass", max(passes), 1)
+    yield Count(f"graph replays for a target pass, of up to {worker._target.captured_rows} rows", max(passes), 1)
     yield Count(f"waits in a step, with drafts {depth} deep", max(step.waits for step in steps), 2)
+    yield Count("the same, while requests arrive", arriving)
     yield Count(
         f"KiB uploaded in a step of {_REQUESTS} requests", max(step.uploaded_bytes for step in steps) / 1024, 255
     )

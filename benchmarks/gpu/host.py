@@ -91,7 +91,8 @@ def _nothing(*_: object, **__: object) -> None:
 
 def main() -> None:
     torch.set_num_threads(1)
-    print(f"\n{machine.describe()}. Milliseconds, the mean of {_STEPS} steps, without Triton's launcher.\n")
+    print(f"\n{machine.describe()}. Milliseconds, the mean of {_STEPS} steps.")
+    print("The device should idle for less than 1. Triton's launcher, CUDA's calls and the socket are left out.\n")
     print(f"| {_REQUESTS} requests | in all | while the device idles |\n| --- | --- | --- |")
     for name, setup, sampling in _CASES:
         means = (statistics.mean(column) * 1e3 for column in zip(*step_seconds(setup, sampling), strict=True))

@@ -8,8 +8,10 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -45,6 +47,25 @@ class Counts:
     replays: int = 0
     waits: int = 0
     uploaded_bytes: int = 0
+
+
+class _Lists(TorchFunctionMode):
+    """Python's lists reach a GPU by a blocking copy, which the meta device skips."""
+
+    def __init__(self, upload: Callable[[int], None]) -> None:
+        super().__init__()
+        self._upload = upload
+
+    def __torch_function__(self, function: Any, types: object, arguments: Any = (), options: Any = None) -> Any:
+        result = function(*arguments, **options or {})
+        if function in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and _is_on_device(result):
+            if not isinstance(arguments[function is Tensor.new_tensor], Tensor):
+                self._upload(result.nbytes)
+        elif function in (Tensor.__getitem__, Tensor.__setitem__) and _is_on_device(arguments[0]):
+            for index in arguments[1] if isinstance(arguments[1], tuple) else (arguments[1],):
+                if isinstance(index, list | range | np.ndarray):
+                    self._upload(8 * len(index))
+        return result
 
 
 class Trace(TorchDispatchMode):
@@ -83,6 +104,7 @@ class Trace(TorchDispatchMode):
             patch.object(distributed, "_store", lambda *_: None),
             patch.object(distributed, "_nccl", lambda *_: SimpleNamespace(_allgather_base=self._gather)),
             patch.object(distributed.DistributedGroup, "add_up", exchange),
+            _Lists(self._upload),
             self,
         ):
             yield
@@ -114,6 +136,10 @@ class Trace(TorchDispatchMode):
 
     def _record(self, name: str) -> None:
         (self._capturing or self.counts).launches.append(EXCHANGE if self._exchanging else name)
+
+    def _upload(self, size: int) -> None:
+        self.counts.uploaded_bytes += size
+        self._wait()
 
     def _wait(self) -> None:
         self.counts.waits += 1

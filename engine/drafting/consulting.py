@@ -1,6 +1,6 @@
 """Where and when the draft model is asked, and how it catches up on a request's tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from engine.drafting.controller import LengthController
@@ -26,18 +26,22 @@ class _Wish(NamedTuple):
 
 
 class Consultant:
-    def __init__(self, model: DraftModel, controller: LengthController, clock: Clock) -> None:
+    def __init__(self, model: DraftModel, controller: LengthController, clock: Clock, wait: Callable[[], None]) -> None:
         self.least_lead = _LEAST_LEAD[model.reading]
         self._model = model
         self._controller = controller
         self._clock = clock
+        self._wait = wait
         self._catch_up_rows = 0
+        self._catching_up: list[tuple[int, int]] = []  # passes that have yet to be timed
+        self._catching_up_since = 0.0
         self._left_out: set[Draft] = set()  # for the rest of this step
         self._asked = False  # in this step
 
     def begin_step(self, drafts: Sequence[Draft]) -> None:
         self._catch_up_rows = self._controller.catch_up_rows
         self._left_out.clear()
+        self._catching_up.clear()
         self._asked = False
         if self._controller.model_rests:
             self._probe(drafts)
@@ -48,6 +52,7 @@ class Consultant:
             return False
         wishes = [wish for draft in drafts if draft not in self._left_out and (wish := self._wish(draft))]
         wishes = [wish for wish in wishes if self._caught_up(wish.draft)]
+        self._time_catching_up()
         if not wishes:
             return False
         work = Work.of((wish.draft.position, max(1, wish.rows)) for wish in wishes)
@@ -111,10 +116,19 @@ class Consultant:
         if not count:
             return False
         self._catch_up_rows -= count
-        started = self._clock()
+        if not self._catching_up:
+            self._catching_up_since = self._clock()
         self._model.catch_up(draft.context, count)
-        self._controller.record_model_passes(Work.of([(draft.position - backlog, count)]), self._clock() - started)
+        self._catching_up.append((draft.position - backlog, count))
         return backlog - count <= _SMALL_BACKLOG
+
+    def _time_catching_up(self) -> None:
+        """With one wait for all passes. Without any, their time would be taken for the next one's."""
+        if passes := len(self._catching_up):
+            self._wait()
+            mean = Work(*(total // passes for total in Work.of(self._catching_up)))
+            self._controller.record_model_passes(mean, self._clock() - self._catching_up_since, passes)
+            self._catching_up.clear()
 
     def _ask(self, wishes: Sequence[_Wish]) -> None:
         spans = []
@@ -137,5 +151,7 @@ class Consultant:
         backlog, draft = min(candidates, key=lambda candidate: candidate[0])
         if self._controller.buy_model_probe(draft, backlog):
             self._left_out.add(draft)
-            if backlog <= _SMALL_BACKLOG or self._catch_up(draft, backlog):
+            is_ready = backlog <= _SMALL_BACKLOG or self._catch_up(draft, backlog)
+            self._time_catching_up()
+            if is_ready:
                 self._ask([_Wish(draft, [draft.root], self._model.unread(draft.context, ()) or 1)])

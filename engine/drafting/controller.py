@@ -65,6 +65,7 @@ class LengthController:
         self._model_allowance = 0.0
         self._early_probes = _EARLY_PROBES if experts else 0
         self._guessing_debt = 0.0
+        self.pause_fails = False  # the last step lost time to those who guess in spite of it
         self._proposing_debt = 0.0
         self._answer_lengths = deque([_LIKELY_ANSWER], _ANSWERS_KEPT)
         self._plain_seconds = self._real_seconds = 0.0
@@ -81,7 +82,7 @@ class LengthController:
 
     @property
     def may_guess(self) -> bool:
-        """Whether the free proposers may be asked."""
+        """Whether the free proposers may be asked for all requests."""
         return not self.adaptive or self._guessing_debt <= 0
 
     @property
@@ -221,10 +222,12 @@ class LengthController:
     ) -> None:
         """`seconds` is the whole step's. `proposing` is a part of it, and includes the draft model's passes."""
         drafted = work.rows > self._plain.rows + self._prompt_rows or self._model_seconds > 0
-        self._settle_debts(_IDLE_SHARE * seconds, None if drafted else proposing, guessing)
         self.step_cost.record(work, seconds - proposing)
         if drafted:
             self.node_cost.record(work.rows - self._prompt_rows, proposing - self._model_seconds - guessing.seconds)
+        elif self._whole_budget and self.may_guess:
+            self.node_cost.fade()
+        self._settle_debts(_IDLE_SHARE * seconds, None if drafted else proposing, guessing)
         self._steps += 1
         earned = _PROBE_SHARE * seconds
         self._row_allowance = min(self._row_allowance - self._probing + earned, seconds)
@@ -245,14 +248,13 @@ class LengthController:
         return self._experts and self._rows < _LONG_RUNS[-1]
 
     def _settle_debts(self, allowed: float, in_vain: float | None, guessing: Guessing) -> None:
-        """All proposing pauses after a step that bought nothing, and guessing also while its drafts do not repay it.
-
-        A step that pauses adds nothing to a debt. Where steps are quick, even its proposing exceeds the share.
-        """
+        """All proposing pauses after a step that bought nothing, and guessing also while its drafts do not repay it."""
+        # A step that pauses adds nothing. Where steps are quick, even its proposing exceeds the share.
         debt = 0.0 if in_vain is None else (self._proposing_debt or in_vain) - allowed
         self._proposing_debt = min(max(debt, 0.0), _LONGEST_PAUSE * allowed)
         saved = max(0.0, self._tokens / max(1, self._plain.rows) * self._plain_step - self._seconds)
-        debt = self._guessing_debt - allowed + (guessing.seconds - guessing.share * saved if self.may_guess else 0.0)
+        loss = guessing.seconds - guessing.share * saved - allowed
+        debt, self.pause_fails = self._guessing_debt + loss, loss > 0 and not self.may_guess
         most = max(_LONGEST_PAUSE, _PAUSE_A_STREAM * self._plain.rows) * allowed
         self._guessing_debt = min(max(debt, -most), most)
 

@@ -48,6 +48,11 @@ class NodeCost:
         self._nodes = self._nodes * _NODE_RETENTION + nodes
         self.seconds += (seconds - nodes * self.seconds) / self._nodes
 
+    def fade(self) -> None:
+        """After a step that could have drafted and did not. Otherwise one stall might price all rows out for good."""
+        self.seconds *= _NODE_RETENTION
+        self._nodes *= _NODE_RETENTION
+
 
 class CostModel:
     """Seconds as a constant, a convex function of the rows, and attention's two terms; with experts, a concave one too.

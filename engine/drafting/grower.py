@@ -12,21 +12,16 @@ from engine.drafting.consulting import Consultant
 from engine.drafting.containment import contained
 from engine.drafting.controller import LengthController
 from engine.drafting.draft import Draft
-from engine.drafting.interface import Clock, Context, DraftModel, Labelled
+from engine.drafting.interface import Context, Labelled
 from engine.drafting.tree import Node
 
 
 class Grower:
     def __init__(
-        self,
-        proposers: Sequence[Labelled],
-        model: DraftModel | None,
-        controller: LengthController,
-        clock: Clock,
-        branches: bool,
+        self, proposers: Sequence[Labelled], consultant: Consultant | None, controller: LengthController, branches: bool
     ) -> None:
         self._proposers = proposers
-        self._consultant = Consultant(model, controller, clock) if model else None
+        self._consultant = consultant
         self._controller = controller
         self._branches = branches
         self._acceptance = Acceptance()

@@ -1,11 +1,12 @@
 """Speculation as the worker's step sees it: drafts before the forward pass, lessons after it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
 from engine.config import SpeculativeConfig
+from engine.drafting.consulting import Consultant
 from engine.drafting.containment import contained
 from engine.drafting.controller import Guessing, LengthController
 from engine.drafting.cost import Work
@@ -28,6 +29,7 @@ _USUAL_LOOKAHEAD = 32
 _MODEL_SLOTS = 3  # for each node of a tree, since a draft model also reads nodes that are then displaced
 _LOOKAHEAD_GROWTH = 4  # times the last draft: a wish takes two steps to be granted
 _LOOKAHEAD_RETENTION = 0.9
+_GRACE_STEPS = 4  # from the start of a text that was foretold, and after free guesses gave several tokens
 _MOST_FAILURES = 3
 _LOST_TRACK = "A proposer failed to follow a step, so its guesses may be poor."
 
@@ -38,6 +40,7 @@ class _Drafting:
     ceiling: int
     least_lookahead: int
     lookahead: float
+    grace: int  # steps in which it guesses even if the batch pauses
     failures: int = 0
     pause: Pause = field(default_factory=Pause)
 
@@ -50,9 +53,12 @@ class Speculation:
         model: DraftModel | None,
         clock: Clock,
         experts: bool = False,
+        wait: Callable[[], None] = lambda: None,
     ) -> None:
+        """`wait` returns once the draft model's passes have ended."""
         self.controller = LengthController(config.adaptive, experts)
-        self._grower = Grower(proposers, model, self.controller, clock, config.branches)
+        consultant = Consultant(model, self.controller, clock, wait) if model else None
+        self._grower = Grower(proposers, consultant, self.controller, config.branches)
         self._learners = [proposer for _, proposer in proposers if isinstance(proposer, Learner)]
         self._model = model
         self._clock = clock
@@ -72,7 +78,8 @@ class Speculation:
         own = generation.request.max_draft_tokens
         if ceiling := self._ceiling if own is None else min(own, self._ceiling):
             least = min(self.first_lookahead, self._slots(ceiling))
-            self._drafting[generation] = _Drafting(self._grower.begin(generation), ceiling, least, least)
+            grace = _GRACE_STEPS if generation.request.prediction or generation.has_grammar else 0
+            self._drafting[generation] = _Drafting(self._grower.begin(generation), ceiling, least, least, grace)
 
     def restart(self, generation: Generation) -> None:
         if self._model:
@@ -96,28 +103,30 @@ class Speculation:
         prompt_rows = sum(turn.prompt_rows for turn in turns)
         self.controller.begin_step(positions, prompt_rows, budget, prompts_compete)
         may_guess, crowded = self.controller.may_guess, len(turns) > (self._largest_batch or len(turns))
-        resting = crowded or not self.controller.has_budget or not (may_guess or self._model)
+        resting = crowded or not self.controller.has_budget
         drafts: dict[Turn, Draft] = {}
         started = self._clock()
         for turn in () if resting else turns:
-            if (drafting := self._drafting.get(turn.generation)) and not turn.generation.is_dear:
+            drafting = self._drafting.get(turn.generation)
+            if drafting and (may_guess or drafting.grace or self._model) and not turn.generation.is_dear:
                 depth = min(turn.most_depth, drafting.ceiling)
                 nodes = min(turn.lookahead, self._tree_rows or depth)
-                drafting.draft.restart(depth, nodes, may_guess and self._pauses.is_over(drafting.pause))
+                guesses = (may_guess or drafting.grace > 0) and self._pauses.is_over(drafting.pause)
+                drafting.draft.restart(depth, nodes, guesses)
                 if drafting.draft.most_depth > 0 and (drafting.draft.guesses or self._model):
                     drafts[turn] = drafting.draft
         self._drafted, self._guessing = {}, sum(draft.guesses for draft in drafts.values())
         self._guess_seconds = self._free_share = 0.0
         try:
             self._grower.plant(list(drafts.values()))
-            self._guess_seconds = self._clock() - started
+            self._guess_seconds = self._clock() - started if self._guessing else 0.0
             self._grower.grow(list(drafts.values()))
             trees = [draft.finish() for draft in drafts.values()]
         except Exception:
             self._recover(turns)
             return
         for (turn, draft), tree in zip(drafts.items(), trees, strict=True):
-            teaches = self._learners and may_guess and (draft.guesses or tree)
+            teaches = self._learners and (draft.guesses or (may_guess and tree))
             turn.tree, turn.ranked = tree, RANKED_TOKENS if teaches else 0
             self._drafted[self._drafting[turn.generation].pause] = bool(tree)
         free = sum(node.reach for tree in trees for node in tree.nodes if node.proposer != MODEL_LABEL)
@@ -157,6 +166,8 @@ class Speculation:
         if drafting.draft.root.guessed is not None:
             with contained(_LOST_TRACK):
                 drafting.draft.learn(tokens)
+            copies = len(tokens) > 2 and tree.nodes[0].proposer != MODEL_LABEL
+            drafting.grace = _GRACE_STEPS if copies else max(0, drafting.grace - 1)
         if finish:
             length = len(generation.tokens) - len(generation.request.prompt)
             self.controller.record_answer(length, finish.reason == "stop")
@@ -192,6 +203,9 @@ class Speculation:
             share = self._guess_seconds / self._guessing * len(self._drafting) / seconds if priced else 0.0
             self._pauses.end_step(self._drafted, share)
         self.controller.end_step(work, seconds, proposing, committed, Guessing(self._guess_seconds, self._free_share))
+        if self.controller.pause_fails:
+            for drafting in self._drafting.values():
+                drafting.grace = 0
 
     def _slots(self, ceiling: int) -> int:
         """The most that a draft of this depth can use."""

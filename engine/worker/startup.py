@@ -52,7 +52,8 @@ def start_worker(
     config = plan.config
     proposers = proposers or free_proposers(plan, vocabulary)
     log_proposers(plan, proposers, loaded.draft)
-    speculation = Speculation(config.speculative_config, proposers, model, time.perf_counter, plan.has_experts)
+    wait = rank.kernels.platform.synchronize
+    speculation = Speculation(config.speculative_config, proposers, model, time.perf_counter, plan.has_experts, wait)
     capacity = Capacity(
         blocks=loaded.blocks,
         block_size=config.block_size,

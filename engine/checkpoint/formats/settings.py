@@ -65,7 +65,7 @@ def left_unquantized(stored: Settings) -> tuple[str, ...]:
 
 
 def log_unused(what: str) -> None:
-    logger.info("The checkpoint's quantization of %s is not applied, which only makes results more exact", what)
+    logger.info("The checkpoint's quantization of %s is not applied", what)
 
 
 def unsupported(key: str, value: object, supported: str) -> StartupError:

@@ -63,7 +63,6 @@ class ModelProposer:
         start, end = progress.valid, progress.valid + count
         state = self._slots and self._state_use(context, self._slots, start, end)
         self._decoder.forward([Span(context.tokens[start:end], start, context.blocks, 0, state)])
-        self._kernels.platform.synchronize()  # or this pass's time would be taken for the next one's
         self._confirm(context, progress, end)  # at once, for other requests with this prefix
 
     def unread(self, context: Context, path: Path) -> int | None:

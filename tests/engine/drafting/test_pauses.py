@@ -1,11 +1,13 @@
 """Guessing for requests that never draft costs a batch little, even beside one that always does."""
 
 from dataclasses import dataclass
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
 
 from engine.drafting.interface import Guess
+from engine.protocol import Request, Sampling, Stopping
 from test_support.engine import accepted, drafted
 from test_support.simulation import RIGHT, Guessing, Machine, Modelling, Simulation
 
@@ -106,3 +108,31 @@ def test_guessers_index_during_a_pass_only_where_that_runs_on_a_device(asynchron
     simulation = Simulation(machine, [Indexing(0.0)])
     simulation.seconds(50, rounds=1)
     assert len(indexed) == len(simulation.outputs) * asynchronous
+
+
+@pytest.mark.parametrize(("at", "steps"), [(1, 20), (500, 200)])
+def test_drafting_comes_back_after_a_stall_while_a_draft_grew(at, steps):
+    class Stalling(Guessing):
+        def begin(self, context):
+            self.context = context
+            return self
+
+        def guess(self):
+            machine.now += steps * (bool(self.context.draft) and next(nodes) == at)
+            return super().guess()
+
+    machine, nodes = Machine(16), count(1)
+    stalled = Simulation(machine, [Stalling(0.9)])
+    stalled.seconds()
+    assert next(nodes) > at
+    assert stalled.seconds() < 1.1 * Simulation(Machine(16), [Guessing(0.9)]).seconds()
+
+
+@pytest.mark.parametrize("arrives", [150, 180, 210])
+def test_a_request_with_a_right_prediction_drafts_while_the_batch_pauses(arrives):
+    machine = Machine(256)
+    engine = Simulation(machine, [Costly(machine)], ceiling=8).engine
+    engine.scheduler.add([Request(str(id), (0,) * PROMPT, Sampling(), Stopping(600)) for id in range(1, 64)])
+    for _ in range(arrives):
+        engine.step()
+    assert len(engine.run([Request("0", (0,) * PROMPT, Sampling(), Stopping(300), prediction="a")])["0"]) < 45

@@ -73,3 +73,10 @@ def test_fp8_halves_a_block_with_its_drafts_share_and_keeps_streams_from_other_r
     wide, narrow = resolve(config), resolve(replace(config, kv_cache_dtype=name))
     assert shared_block_bytes(wide) == 2 * shared_block_bytes(narrow)
     assert wide.model_fingerprint != narrow.model_fingerprint
+
+
+def test_a_cache_of_16_bits_may_be_named_only_where_it_is_the_models_type(plan):
+    config = replace(plan.config, dtype="half")
+    assert resolve(replace(config, kv_cache_dtype="float16")).target == resolve(config).target
+    with pytest.raises(StartupError, match="--kv-cache-dtype is bfloat16, but the model runs in float16"):
+        resolve(replace(config, kv_cache_dtype="bfloat16"))

@@ -3,9 +3,12 @@
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
+
+from benchmarks.gpu.__main__ import _run
 
 ABSENT = ["ray", "xgrammar", "llguidance", "pydantic", "fastapi", "psutil", "forerun_kernels.cpu", "deployments"]
 
@@ -36,3 +39,9 @@ def test_without_a_gpu_it_says_so_in_a_sentence(run_bare):
     done = run_bare()
     assert done.returncode == 1
     assert done.stdout.startswith("The Triton kernels need an NVIDIA GPU")
+
+
+def test_a_part_that_runs_out_of_time_is_stopped_with_its_ranks(tmp_path, monkeypatch):
+    (tmp_path / "hanging.py").write_text("import os, signal; os.fork(); signal.pause()")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert not _run(["hanging"], time.monotonic() + 1)

@@ -38,6 +38,17 @@ class Mirrored:
         return copy.as_strided(argument.shape, argument.stride(), argument.storage_offset())
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_logreport(report):
+    """At once, since the run may not reach its end."""
+    if report.failed:
+        print(f"\n{report.longreprtext}")
+
+
+def pytest_collectreport(report):
+    pytest_runtest_logreport(report)
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
