@@ -25,6 +25,7 @@ class Binary(NamedTuple):
     architecture: int
     constants: dict[str, Any]
     shared_bytes: int
+    tensor_memory: int  # columns
     spilled_bytes: int  # of each thread's stack
     products: list[str]  # the kinds of tensor-core instruction in it
     loop_cost: float | None  # instructions for each tensor-core operation, in the shortest loop that has any
@@ -35,6 +36,7 @@ class Binary(NamedTuple):
 class Compiler:
     def __init__(self, architectures: Sequence[int]) -> None:
         self._drivers = [_driver(architecture) for architecture in architectures]
+        triton.runtime.driver.set_active(self._drivers[0])
         self._run = JITFunction.run
         self.compiled: dict[str, Any] = {}
 
@@ -63,6 +65,7 @@ def read(kernel: Any) -> Binary:
         architecture=kernel.metadata.target.arch,
         constants={names[place]: value for (place,), value in kernel.src.constants.items() if names[place].isupper()},
         shared_bytes=kernel.metadata.shared,
+        tensor_memory=getattr(kernel.metadata, "tmem_size", None) or 0,
         spilled_bytes=int(stack),
         products=sorted(set(re.findall(r"\b(\w+MMA)\b", listing))),
         loop_cost=_loop_cost([(int(address, 16), text) for address, text in _INSTRUCTION.findall(listing)]),

@@ -56,6 +56,7 @@ def hollow(
     with (
         patch.object(JITFunction, "run", lambda *arguments, **options: launch(*arguments, **options)),
         patch.object(backend, "current_gpu", lambda: device),
+        patch.object(matrix, "has_tensor_memory", lambda: False),
         patch.object(backend, "CudaPlatform", _Platform),
         patch.object(torch.cuda, "get_device_name", lambda _: "no device"),
         patch.object(torch.cuda, "synchronize", wait),

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from engine.checkpoint.layers import Attention
 from engine.errors import StartupError
 from engine.model.decoder import Decoder, Span
 from engine.model.shard import Group
@@ -61,7 +62,9 @@ def _cases(plan: Plan) -> Iterator[Case]:
         yield from cases.experts(dtype)
     if spec.recurrent:
         yield from cases.recurrence()
-    yield from cases.attention(getattr(torch, spec.cache_dtype))
+    shapes = ((each.head_dim, each.heads // each.kv_heads) for each in spec.mixers if isinstance(each, Attention))
+    for head_dim, heads in dict.fromkeys(shapes):
+        yield from cases.attention(getattr(torch, spec.cache_dtype), head_dim, heads)
     yield from cases.rowwise(dtype)
     yield from cases.sampler()
 

@@ -84,16 +84,16 @@ def _started(plan: Plan, peers: Peers, threads: int | None) -> Iterator[Rank]:
     """Whatever the device refuses, here or in the block, becomes a `StartupError`."""
     try:
         rank = Rank.start(plan, peers, threads)
+        try:
+            if rank.kernels.platform.needs_self_test:
+                self_test.check_device(plan, rank)
+            yield rank
+        except torch.OutOfMemoryError as error:
+            if profiler := rank.kernels.platform.memory_profiler:
+                raise gpu_memory.exhausted(profiler.current_usage()) from error
+            raise
     except KernelsUnavailable as error:
         raise StartupError(str(error)) from error
-    try:
-        if rank.kernels.platform.needs_self_test:
-            self_test.check_device(plan, rank)
-        yield rank
-    except torch.OutOfMemoryError as error:
-        if profiler := rank.kernels.platform.memory_profiler:
-            raise gpu_memory.exhausted(profiler.current_usage()) from error
-        raise
 
 
 def _no_matcher(*_: object) -> NoReturn:

@@ -143,7 +143,7 @@ def _run_lane(
     for done in range(_keys_before(begin, lane) // COLUMNS * COLUMNS, _keys_before(end, lane), COLUMNS):
         first = done + done // _SEGMENT * (_ROUND - _SEGMENT) + lane * _SEGMENT
         key_position = first + tl.arange(0, COLUMNS)
-        stored = (key_position >= begin) & (key_position < end)
+        stored = (key_position - begin).to(tl.uint32) < (end - begin).to(tl.uint32)  # spares registers
         # One load finds either a block or a slot.
         turned, unsigned = key_position >= turn, key_position.to(tl.uint32)
         entry = tl.load(tl.where(turned, detour_slots + (key_position - turn), table + unsigned // BLOCK), stored, 0)

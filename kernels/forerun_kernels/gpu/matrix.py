@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from forerun_kernels.gpu.launching import tiles_over
-from forerun_kernels.gpu.tiles import PART_INPUTS, PRODUCT_PROGRAMS, PRODUCTS, Format, Tile
+from forerun_kernels.gpu.launching import has_tensor_memory, tiles_over
+from forerun_kernels.gpu.tiles import PART_INPUTS, PRODUCT_PROGRAMS, PRODUCTS, SM_100_NIBBLE_ROWS, Format, Tile
 from forerun_kernels.protocol import Columns, Minifloats, Quantized
 from forerun_kernels.reference.rounding import joined, quantize
 
@@ -56,6 +56,8 @@ class TiledMatrix:
 
     def tile_for(self, rows: int) -> Tile:
         tiles = PRODUCTS[self.format]
+        if rows > SM_100_NIBBLE_ROWS and self.bits == 4 and has_tensor_memory():
+            rows = SM_100_NIBBLE_ROWS
         return next((tile for tile in tiles if tile.rows >= rows), tiles[-1])
 
     @property

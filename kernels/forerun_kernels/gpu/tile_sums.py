@@ -47,17 +47,18 @@ def add_parts(
     part_end = start + part_steps
     # One loop, so that fetching runs on past a part's end. Given here, the stages fetch the scales ahead too.
     for step in tl.range(start, end, num_stages=STAGES):
+        # On sm_90, a part that ends after its last product of codes makes each of them wait for the one before.
+        if BITS != 0 and step == part_end:
+            total, subtotal, part_end = total + subtotal, tl.zeros_like(total), part_end + part_steps
         stored = tl.load(values + step * COLUMNS * STRIP)
         for strip in tl.static_range(DEPTH // STRIP):
             weights = stored
             if BITS != 0:
                 weights = _scaled(stored, scales, tile, step, steps, strip, COLUMNS, DEPTH, BITS, FLOATS, GROUP)
             subtotal = add_product(subtotal, weights, tl.load(inputs + (step * DEPTH + strip * STRIP), present, 0.0))
-        if step + 1 == tl.minimum(part_end, end):
-            total += subtotal
-            subtotal = tl.zeros((COLUMNS, ROWS), tl.float32)
-            part_end += part_steps
-    return total
+        if BITS == 0 and step + 1 == tl.minimum(part_end, end):
+            total, subtotal, part_end = total + subtotal, tl.zeros_like(total), part_end + part_steps
+    return total + subtotal if BITS != 0 else total
 
 
 @triton.jit

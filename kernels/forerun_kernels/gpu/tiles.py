@@ -20,6 +20,7 @@ class Tile(NamedTuple):
     depth: int = 1  # terms of a matrix product's sum
     warps: int = 4
     stages: int = 1
+    registers: int | None = None  # the most; left to choose, the assembler may spill to stay below fewer
 
 
 ELEMENTWISE = Tile(columns=1024)
@@ -31,8 +32,11 @@ THRESHOLD = Tile(columns=2048, warps=8)
 
 
 def _by_rows(depth: int, stages: int) -> tuple[Tile, ...]:
-    few = (Tile(rows=rows, columns=128, depth=depth, stages=stages) for rows in (16, 64))
-    return *few, Tile(rows=128, columns=128, depth=depth, warps=8, stages=3)
+    return (
+        Tile(rows=16, columns=128, depth=depth, stages=stages, registers=168),
+        Tile(rows=64, columns=128, depth=depth, stages=stages),
+        Tile(rows=128, columns=128, depth=depth, warps=8, stages=3),
+    )
 
 
 # The first that holds the batch serves, or else the last. Columns are outputs.
@@ -47,6 +51,7 @@ PRODUCTS: Mapping[Format, tuple[Tile, ...]] = MappingProxyType(
         "e2m1": _by_rows(depth=64, stages=4),
     }
 )
+SM_100_NIBBLE_ROWS = 64  # each strip of codes has sums of its own in tensor memory, which holds 512 rows of them
 PRODUCT_PROGRAMS = 256  # a weight's sums are cut into parts until one row gives about this many programs
 PART_INPUTS = 256  # the fewest in a part
 
@@ -60,14 +65,15 @@ EXPERT_SPLIT = 512  # parts get programs of their own if there would be fewer th
 
 # By the cache's dtype and the widest head served. Rows are pairs of a query row and a head; columns are keys.
 # Wider heads take fewer keys and rows, to fit the registers and the 99 KiB of shared memory of sm_89.
+# Looking a block up takes stages, so only from five on is a tile fetched while another is multiplied.
 _HALF_ATTENTION = (
     Tile(rows=64, columns=64, depth=64, stages=3),
-    Tile(rows=64, columns=32, depth=128, stages=4),
+    Tile(rows=64, columns=32, depth=128, stages=5),
     Tile(rows=32, columns=32, depth=256, stages=3),
     Tile(rows=16, columns=32, depth=512, warps=8, stages=3),
 )
 _FP8_ATTENTION = (
-    Tile(rows=64, columns=64, depth=64, stages=3),
+    Tile(rows=32, columns=64, depth=64, stages=3),
     Tile(rows=32, columns=32, depth=128, stages=4),
     Tile(rows=32, columns=32, depth=256, stages=3),
     Tile(rows=16, columns=16, depth=512, warps=8, stages=3),

@@ -46,9 +46,9 @@ class Cases:
         gate_ups, downs = self._floats(2, 64, 40).to(dtype), self._floats(2, 40, 32).to(dtype)
         yield "the mixture of experts", partial(_experts, self._x[:, :40], self._x[:, 40:42], gate_ups, downs)
 
-    def attention(self, dtype: torch.dtype) -> Iterator[Case]:
-        """The tree has two paths, whose nodes alternate."""
-        attend = partial(_attend, 30 * self._x[:, :_HEAD_DIM], self._floats(3, _CONTEXT, _HEAD_DIM), dtype)
+    def attention(self, dtype: torch.dtype, head_dim: int = _HEAD_DIM, heads: int = 1) -> Iterator[Case]:
+        """The heads share their keys. The tree has two paths, whose nodes alternate."""
+        attend = partial(_attend, 30 * self._floats(ROWS, heads * head_dim), self._floats(3, _CONTEXT, head_dim), dtype)
         start, steps = _CONTEXT - ROWS, torch.arange(ROWS, dtype=torch.int32)
         detours = np.zeros((ROWS, 1 + MAX_DETOUR), np.int32)
         yield "attention", partial(attend, start + steps, torch.tensor(detours))
@@ -114,7 +114,7 @@ def _attend(
     blocks, device = _CONTEXT // _BLOCK_SIZE, kernels.device
     queries, positions, detours = (each.to(device) for each in (queries, positions, detours))
     keys, values, cos_sin = context.to(device, copy=True)
-    cache = kernels.new_cache(blocks, _BLOCK_SIZE, 1, _HEAD_DIM, dtype)
+    cache = kernels.new_cache(blocks, _BLOCK_SIZE, 1, keys.shape[1], dtype)
     places = torch.arange(_CONTEXT, dtype=torch.int32, device=device)
     table = places[None, :blocks]
     kernels.rotate_and_store(keys, values, 2 * cos_sin, cache, Rows(places, torch.zeros_like(places), table))
@@ -123,7 +123,7 @@ def _attend(
         rows = Rows(positions[part], torch.zeros_like(positions[part]), table, detours[part])
         kernels.attend(queries[part], cache, rows, out)
 
-    return partial(_results, kernels, _HEAD_DIM, launch)
+    return partial(_results, kernels, queries.shape[1], launch)
 
 
 def _recur(call: Callable[..., None], x: Tensor, constants: tuple[Tensor, ...], kernels: Kernels[Any, Any]) -> Run:

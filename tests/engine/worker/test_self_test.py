@@ -13,6 +13,7 @@ from engine.resolve import resolve
 from engine.worker.self_test import check_device
 from engine.worker.startup import start_worker
 from forerun_kernels.cpu import CpuKernels
+from forerun_kernels.protocol import KernelsUnavailable
 from test_support.families import write_family
 
 pytestmark = pytest.mark.usefixtures("pretend_gpu")
@@ -90,3 +91,24 @@ def test_a_sum_that_lacks_a_rank_is_named(plan):
     group = SimpleNamespace(shard=Shard(0, 2), add_up=lambda own, total: total.add_(own))
     with pytest.raises(StartupError, match="a sum across 2 ranks is wrong"):
         check_device(plan, Rank(CpuKernels(1), group))
+
+
+def test_attention_is_checked_at_the_models_own_width(plan, monkeypatch):
+    own, attend = next(mixer.head_dim for mixer in plan.target.mixers if hasattr(mixer, "head_dim")), CpuKernels.attend
+
+    def wrong(kernels, queries, cache, rows, out, *others):
+        attend(kernels, queries, cache, rows, out, *others)
+        out.mul_(1 + (cache.head_dim == own and queries.shape[1] > own))
+
+    monkeypatch.setattr(CpuKernels, "attend", wrong)
+    with pytest.raises(StartupError, match="attention differs"):
+        start_worker(plan)
+
+
+def test_kernels_that_fail_once_the_weights_are_loaded_stop_the_start_in_a_sentence(plan, monkeypatch):
+    def capture(*_):
+        raise KernelsUnavailable("It could not be built.")
+
+    monkeypatch.setattr(CpuKernels, "capture", capture)
+    with pytest.raises(StartupError, match=r"^It could not be built\.$"):
+        start_worker(plan)

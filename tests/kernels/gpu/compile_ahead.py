@@ -1,6 +1,6 @@
 """Compiles the kernels for one architecture, and prints them as JSON: `python -m tests.kernels.gpu.compile_ahead 90`.
 
-With `--few`, it takes one attention and three formats of weights.
+With `--few`, it takes two kinds of attention and three formats of weights.
 """
 
 import json
@@ -15,7 +15,7 @@ from test_support.kernels import blank
 
 def call_few(rows, width, new):
     every_kernel.call_products([torch.bfloat16, (4, 128), ("e4m3", 128)], rows, width, new)
-    every_kernel.call_attention([(torch.bfloat16, 128)], rows, new)
+    every_kernel.call_attention([(torch.bfloat16, 128), (torch.uint8, 64)], rows, new)
     every_kernel.call_the_rest(rows, width, new)
 
 

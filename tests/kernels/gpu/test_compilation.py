@@ -39,10 +39,11 @@ def architecture(request):
     return request.param
 
 
-def test_every_kernel_compiles_within_the_shared_memory(compiled, architecture, pytestconfig):
+def test_every_kernel_compiles_within_the_memory_of_a_program(compiled, architecture, pytestconfig):
     sources = "".join(path.read_text() for path in pytestconfig.rootpath.glob("kernels/forerun_kernels/gpu/*.py"))
     assert {binary["name"] for binary in compiled[architecture]} == set(re.findall(r"@kernel.*\ndef (\w+)", sources))
     assert [binary for binary in compiled[architecture] if binary["shared_bytes"] > SHARED_MEMORY[architecture]] == []
+    assert [binary for binary in compiled[architecture] if binary["tensor_memory"] > 512] == []
 
 
 @pytest.mark.parametrize("fault", ["variant", "tf32", "float_atomics"])
