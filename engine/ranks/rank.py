@@ -95,7 +95,7 @@ class Rank:
 
 
 def _group(plan: Plan, peers: Peers, kernels: Kernels[Any, Any], neighbours: int) -> Group:
-    if peers.size == neighbours and kernels.device.type == "cpu":
+    if peers.size == neighbours and kernels.device.type == "cpu" and plan.config.kernels != "triton":
         from engine.ranks.shared import SharedMemoryGroup  # a GPU machine need not have the C++ kernels
         from forerun_kernels.cpu import CpuKernels
 
