@@ -1,15 +1,15 @@
 """Whole steps of the engine, with Qwen's sampling defaults, for each kind of model."""
 
-import gc
 import sys
 import tempfile
-import traceback
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from benchmarks.gpu import ranks, setups
+from benchmarks.gpu.printing import print_heading, print_row
 from benchmarks.gpu.setups import DENSE, Setup
 from benchmarks.gpu.workload import FULL, REHEARSAL
 from engine.local import LocalEngine
@@ -52,19 +52,11 @@ def _step_seconds(setup: Setup, counts: tuple[int, ...]) -> Iterator[float]:
 
 
 def main() -> int:
-    counts, status = (1,) if INTERPRETED else (1, 64), 0
-    print("\nMilliseconds a step through the scheduler and the worker, by the number of requests.\n")
-    print(f"| random weights | {' | '.join(map(str, counts))} |\n|{' --- |' * (1 + len(counts))}")
-    for setup in _SETUPS:
-        gc.collect()
-        torch.cuda.empty_cache()
-        try:
-            cells = [f"{seconds * 1e3:.2f}" for seconds in _step_seconds(setup, counts)]
-        except Exception:
-            traceback.print_exc()
-            cells, status = ["failed"] * len(counts), 1
-        print(f"| {setup.name} | {' | '.join(cells)} |")
-    return status
+    counts = (1,) if INTERPRETED else (1, 64)
+    print("\nMilliseconds a step through the scheduler and the worker, by the number of requests.")
+    print_heading("random weights", [str(count) for count in counts])
+    rows = [print_row(setup.name, partial(_step_seconds, setup, counts)) for setup in _SETUPS]
+    return int(not all(rows))
 
 
 if __name__ == "__main__":

@@ -1,15 +1,13 @@
 """Step times side by side."""
 
-import gc
 import sys
-import traceback
-from collections.abc import Callable, Sequence
 
 import torch
 import transformers
 import triton
 
 from benchmarks.gpu import generate, ours, stock
+from benchmarks.gpu.printing import print_heading, print_row
 from benchmarks.gpu.workload import FULL, REHEARSAL, Case, Workload, wait_for
 from engine.model.cache import block_bytes
 from forerun_kernels.select import load_kernels
@@ -27,36 +25,19 @@ def main() -> int:
     print(f"\n{workload.title}. Milliseconds a step, the median of {workload.repeats}.")
     print(f"torch {torch.__version__}, triton {triton.__version__}, transformers {transformers.__version__}.")
     print(f"The limit is the weights and the KV read once, at the {bandwidth / 1e9:,.0f} GB/s of a plain copy.")
-    _print_heading("step", cases)
-    own = _print_row("forerun", lambda: ours.time_steps(workload, kernels))
-    limit = _print_row("bandwidth limit", lambda: [size / bandwidth for size in _streamed_bytes(workload)])
-    peer = _print_row("stock torch", lambda: stock.time_steps(workload, device))
-    _print_row("generate", lambda: generate.time_steps(workload, device))
+    print_heading("step", [case.name for case in cases])
+    own = print_row("forerun", lambda: ours.time_steps(workload, kernels))
+    limit = print_row("bandwidth limit", lambda: [size / bandwidth for size in _streamed_bytes(workload)])
+    peer = print_row("stock torch", lambda: stock.time_steps(workload, device))
+    print_row("generate", lambda: generate.time_steps(workload, device))
     if own and peer and workload is FULL:
         print(f"\nOne row takes {own[0] / limit[0]:.2f}× the limit, and should take at most 1.25×.")
         print(f"64 rows take {own[cases.index(Case(64, 512))] / own[0]:.2f}× one, and should take at most 1.3×.")
         print(f"A prompt has {peer[-1] / own[-1]:.2f}× stock torch's speed, and should have at least 0.8×.")
-    _print_heading("verifying one draft, and moving its accepted path", workload.drafts)
-    chain = _print_row("as a chain", lambda: ours.time_drafts(workload, kernels, branching=1))
-    tree = _print_row("as a binary tree", lambda: ours.time_drafts(workload, kernels, branching=2))
+    print_heading("verifying one draft, and moving its accepted path", [case.name for case in workload.drafts])
+    chain = print_row("as a chain", lambda: ours.time_drafts(workload, kernels, branching=1))
+    tree = print_row("as a binary tree", lambda: ours.time_drafts(workload, kernels, branching=2))
     return int(not (own and chain and tree))
-
-
-def _print_heading(title: str, cases: Sequence[Case]) -> None:
-    print(f"\n| {title} | {' | '.join(case.name for case in cases)} |\n|{' --- |' * (1 + len(cases))}")
-
-
-def _print_row(name: str, time_steps: Callable[[], list[float]]) -> list[float]:
-    """One that fails, as for lack of memory, is empty, and leaves the others standing."""
-    gc.collect()
-    torch.cuda.empty_cache()
-    try:
-        times = time_steps()
-    except Exception:
-        traceback.print_exc()
-        times = []
-    print(f"| {name} | {' | '.join(f'{seconds * 1e3:.2f}' for seconds in times) or 'failed'} |")
-    return times
 
 
 def _bandwidth(workload: Workload, device: torch.device) -> float:
