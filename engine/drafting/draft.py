@@ -22,8 +22,7 @@ class Draft:
     ) -> None:
         self.context = context
         self.branches = branches
-        self._guessers = guessers
-        self.indexers = [guesser for _, guesser in guessers if isinstance(guesser, Indexer)]
+        self._use(guessers)
         self._acceptance = acceptance
         self.restart(0, 0)
 
@@ -59,7 +58,7 @@ class Draft:
                     node.guessed.append((name, guesses))
             except Exception:
                 logger.exception("Drafting failed, so request %r goes on without %s.", self.context.request.id, name)
-                self._guessers = [entry for entry in self._guessers if entry[1] is not guesser]
+                self._use([entry for entry in self._guessers if entry[1] is not guesser])
         self._merge(node, least_reach)
 
     def hear_model(self, node: Node, guesses: Sequence[Guess], least_reach: float) -> None:
@@ -85,6 +84,10 @@ class Draft:
                 self._acceptance.record(_FIRST_MODEL_GUESS, _MODEL_PRIOR, node.guessed[-1][1][0].token == token)
             node = node.children.get(token)
         self.root = Node()
+
+    def _use(self, guessers: Sequence[tuple[ProposerName, Guesser]]) -> None:
+        self._guessers = guessers
+        self.indexers = [guesser for _, guesser in guessers if isinstance(guesser, Indexer)]
 
     def _visit(self, node: Node) -> bool:
         if not self.context.seek(node.path):

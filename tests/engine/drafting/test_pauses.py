@@ -136,3 +136,18 @@ def test_a_request_with_a_right_prediction_drafts_while_the_batch_pauses(arrives
     for _ in range(arrives):
         engine.step()
     assert len(engine.run([Request("0", (0,) * PROMPT, Sampling(), Stopping(300), prediction="a")])["0"]) < 45
+
+
+def test_a_guesser_that_has_failed_indexes_no_more():
+    class Failing(Guessing):
+        def guess(self):
+            calls.append("guess")
+            raise RuntimeError
+
+        def update_index(self):
+            calls.append("index")
+
+    calls, machine = [], Machine(16)
+    machine.platform = SimpleNamespace(asynchronous=True)
+    Simulation(machine, [Failing(0.0)]).seconds(20, rounds=1)
+    assert calls[calls.index("guess") - 1 :] == ["index", "guess"]
