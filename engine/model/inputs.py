@@ -116,7 +116,7 @@ class Inputs:
         self._max_model_len = max_model_len
         self._recurrent = recurrent
         self._columns = np.zeros((11, max_rows), np.int32)
-        self._tokens, self._positions, self._sequences, self._wanted, self._kept = self._columns[:5]
+        _, self._positions, _, self._wanted, self._kept = self._columns[:5]  # the others are tokens and sequences
         self._runs, self._saves = self._columns[5:8].reshape(-1, 3), self._columns[8:10].reshape(-1, 2)
         self._skips = self._columns[10]
         self._detours = np.zeros((max_rows, 1 + MAX_DETOUR), np.int32)
